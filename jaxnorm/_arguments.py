@@ -1,0 +1,167 @@
+"""Checks a user's arguments and puts them in the form that the implementations take."""
+
+import math
+import operator
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxnorm._operands import Operands
+from jaxnorm._pool import Pool
+from jaxnorm._running_stats import RunningStats
+from jaxnorm._sharding import sharded_like
+from jaxnorm_kernels import Axes
+
+_FLOATS = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
+
+
+def as_array(name: str, value: Any) -> Any:
+    """Makes an array of real numbers of `value`, without moving it to a device. None stays."""
+    if value is None:
+        return None
+    if not isinstance(value, jax.Array | np.ndarray):
+        # NumPy cannot take a list of tracers, and JAX's error for strings names no argument.
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+        value = (jnp if traced else np).asarray(value)
+    if value.dtype not in _FLOATS and value.dtype.kind not in "biu":
+        raise TypeError(
+            f"{name} must hold float16, bfloat16, float32, float64, integer or boolean values, "
+            f"but got dtype {value.dtype}."
+        )
+    return value
+
+
+def float_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype of a result for input of `dtype`."""
+    return dtype if dtype in _FLOATS else np.dtype(np.float32)
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(
+            f"{name} must be True or False, but got {value!r}. Under jax.jit, make it a static "
+            "argument."
+        )
+    return bool(value)
+
+
+def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
+    if value is not None and not (isinstance(value, str) and value in choices):
+        names = ", ".join(repr(choice) for choice in choices if choice is not None)
+        raise ValueError(f"{name} must be None or one of {names}, but got {value!r}.")
+
+
+def check_scalar(name: str, value: Any, highest: float, meaning: str) -> Any:
+    """Returns a number between 0 and `highest` as a float. A traced one passes unread."""
+    array = value if isinstance(value, float) else as_array(name, value)
+    if array is None or np.ndim(array):
+        raise TypeError(f"{name} must be one number, but got {value!r}.")
+    if isinstance(array, jax.core.Tracer):
+        return array
+    number = float(array)
+    if not (0 <= number <= highest and math.isfinite(number)):
+        raise ValueError(f"{name} {meaning}, but got {value!r}.")
+    return number
+
+
+def feature_axes(axis: int | Sequence[int], shape: tuple[int, ...]) -> Axes:
+    """The sorted, non-negative axes that `axis` names."""
+    try:
+        axes = [operator.index(a) for a in (axis if isinstance(axis, Iterable) else [axis])]
+    except TypeError:
+        raise TypeError(
+            f"axis must be an integer or a sequence of integers, but got {axis!r}."
+        ) from None
+    if not all(-len(shape) <= a < len(shape) for a in axes):
+        raise ValueError(f"axis={axis!r} is out of range for x of shape {shape}.")
+    return tuple(sorted({a % len(shape) for a in axes}))
+
+
+def make_pool(
+    axis_name: Hashable | Sequence[Hashable], groups: Sequence[Sequence[int]] | None
+) -> Pool:
+    if axis_name is None:
+        if groups is not None:
+            raise ValueError(f"axis_index_groups={groups!r} needs an axis_name, but got None.")
+        return Pool()
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    return Pool(names, None if groups is None else tuple(tuple(map(int, g)) for g in groups))
+
+
+def check_pool(pool: Pool) -> None:
+    try:
+        members = Pool(pool.names).size()
+    except NameError as error:
+        raise NameError(
+            f"axis_name must name an enclosing shard_map, pmap or vmap, but got {pool.names!r}. "
+            "Under jax.jit with sharded input, leave it out: the statistics are global already."
+        ) from error
+    if pool.groups is not None and (
+        sorted(i for group in pool.groups for i in group) != list(range(members))
+        or len(set(map(len, pool.groups))) != 1
+    ):
+        raise ValueError(
+            f"axis_index_groups must split the {members} indices of {pool.names!r} into groups "
+            f"of equal size, but got {pool.groups}."
+        )
+
+
+def check_stats(stats: RunningStats, x: Array, features: Axes) -> None:
+    for name in ("mean", "var", "weight"):
+        _check_feature_shape(f"stats.{name}", getattr(stats, name), x, features)
+
+
+def per_channel(values: Array, x: Array, features: Axes, dtype: np.dtype) -> Array:
+    """Gives one value for each feature the rank of `x` and, on an explicit mesh, its sharding."""
+    values = jnp.broadcast_to(values.astype(dtype), [x.shape[axis] for axis in features])
+    values = jnp.expand_dims(values, [axis for axis in range(x.ndim) if axis not in features])
+    return sharded_like(values, x)
+
+
+def make_operands(
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    epsilon: Array,
+    residual: Array | None,
+    mask: Array | None,
+    features: Axes,
+    dtype: np.dtype,
+) -> Operands:
+    """`dtype` is the one that the maths runs in."""
+    x = x.astype(float_dtype(x.dtype))
+    for name, values in (("scale", scale), ("bias", bias)):
+        if values is not None:
+            _check_feature_shape(name, values, x, features)
+    scale, bias, epsilon = (
+        per_channel(jnp.asarray(default if values is None else values), x, features, dtype)
+        for values, default in ((scale, 1), (bias, 0), (epsilon, 0))
+    )
+    if residual is not None:
+        if residual.shape != x.shape:
+            raise ValueError(
+                f"residual must have the shape of x, {x.shape}, but got {residual.shape}."
+            )
+        residual = sharded_like(residual.astype(float_dtype(residual.dtype)), x)
+    if mask is not None:
+        shape = (1,) * (x.ndim - mask.ndim) + mask.shape
+        if len(shape) > x.ndim or any(m not in (1, n) for m, n in zip(shape, x.shape, strict=True)):
+            raise ValueError(
+                f"mask must broadcast to the shape of x, {x.shape}, but got {mask.shape}. A mask "
+                "for whole rows needs an axis of size 1 for the features, as in mask[..., None]."
+            )
+        mask = sharded_like(jnp.expand_dims(mask != 0, range(x.ndim - mask.ndim)), x)
+    return Operands(x, scale, bias, epsilon, residual, mask)
+
+
+def _check_feature_shape(name: str, values: Array, x: Array, features: Axes) -> None:
+    shape = tuple(x.shape[axis] for axis in features)
+    if jnp.shape(values) != shape:
+        raise ValueError(
+            f"{name} must have shape {shape}, one value for each feature of x (shape {x.shape}, "
+            f"feature axes {features}), but got {jnp.shape(values)}. Is `axis` right?"
+        )

@@ -1,0 +1,55 @@
+"""What the Linen and NNX layers share. They hold parameters and state, and nothing else."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxnorm._batch_norm import normalize_batch
+from jaxnorm._running_stats import RunningStats
+
+
+def needs_weight(layer: Any) -> bool:
+    """Whether the layer stores `weight` and `skipped` beside Flax's `mean` and `var`."""
+    return layer.debias or layer.momentum is None
+
+
+def apply_batch_norm(
+    layer: Any,
+    x: Any,
+    stats: RunningStats | None,
+    scale: Array | None,
+    bias: Array | None,
+    *,
+    training: bool,
+    dtype: DTypeLike,
+    mask: Any,
+    residual: Any,
+    synchronize: bool = True,
+) -> tuple[Array, Any]:
+    """Runs `batch_norm` with the layer's attributes."""
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"The dtype of a BatchNorm must be a float type, but got {dtype}.")
+    synchronize = synchronize and layer.axis_name is not None
+    return normalize_batch(
+        x,
+        stats,  # type: ignore[type-var]
+        scale,
+        bias,
+        training=training,
+        axis=layer.axis,
+        momentum=layer.momentum,
+        epsilon=layer.epsilon,
+        unbiased=layer.unbiased,
+        mask=mask,
+        axis_name=layer.axis_name if synchronize else None,
+        axis_index_groups=layer.axis_index_groups if synchronize else None,
+        activation=layer.activation,
+        residual=residual,
+        implementation=layer.implementation,
+        interpret=layer.interpret,
+        dtype=dtype,
+        # Flax programs initialise and probe their models with a batch of one.
+        allow_one_value=True,
+    )

@@ -1,0 +1,52 @@
+"""Count, mean and variance: measured around a pivot, and merged by count.
+
+Sums of `d = x - pivot` and of `d**2` give the variance with a relative error of about
+`rounding * (1 + (mean - pivot)**2 / var)`, so all that matters is a pivot near the mean.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnorm_kernels import Axes
+
+# Every pivot used here is close enough for var / E[d**2] to stay far above this, unless the values
+# are all equal and d is nothing but the pivot's own rounding error.
+_CONSTANT_BELOW = 2.0**-16
+
+
+class Moments(NamedTuple):
+    """Per-channel statistics. A channel without values has zeros throughout."""
+
+    count: Array  # type: ignore[assignment]
+    mean: Array
+    mean_low: Array
+    """What rounding took from `mean`. It matters when the spread is a few ulps of the mean."""
+    var: Array
+
+
+def average(total: Array, count: Array) -> Array:
+    """`total / count`, and 0 for the total of no values."""
+    return total / jnp.maximum(count, 1)
+
+
+def from_sums(count: Array, pivot: Array, deviations: Array, squares: Array) -> Moments:
+    """The moments of values whose distances from `pivot` have the given sum and sum of squares."""
+    offset, square = average(deviations, count), average(squares, count)
+    mean, var = pivot + offset, square - offset * offset
+    constant = var < _CONSTANT_BELOW * square
+    mean_low = offset - (mean - pivot)
+    return Moments(count, mean, jnp.where(constant, 0, mean_low), jnp.where(constant, 0, var))
+
+
+def merge(parts: Moments, axes: Axes) -> Moments:
+    """Pools the moments that lie along `axes`, weighted by their counts. Keeps the axes."""
+
+    def total(value: Array) -> Array:
+        return (parts.count * value).sum(axes, keepdims=True)
+
+    count = parts.count.sum(axes, keepdims=True)
+    pivot = average(total(parts.mean), count)
+    d = (parts.mean - pivot) + parts.mean_low
+    return from_sums(count, pivot, total(d), total(parts.var + d * d))

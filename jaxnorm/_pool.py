@@ -1,0 +1,63 @@
+"""Sharing statistics between the devices, or vmap members, of an `axis_name`."""
+
+import dataclasses
+import math
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxnorm._moments import Moments, merge
+from jaxnorm_kernels import Axes
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """Those who normalize with one set of statistics. The default is a pool of one."""
+
+    names: tuple[Hashable, ...] = ()
+    groups: tuple[tuple[int, ...], ...] | None = None
+    axes: Axes = ()
+    """Array axes that took the place of a name when its `vmap` was applied."""
+
+    def size(self) -> int:
+        """The number of members on the named axes."""
+        return len(self.groups[0]) if self.groups else math.prod(map(lax.axis_size, self.names))
+
+    def manual_names(self) -> tuple[Hashable, ...]:
+        """The names that belong to a `shard_map`."""
+        manual = jax.sharding.get_abstract_mesh().manual_axes
+        return tuple(name for name in self.names if name in manual)
+
+    def sum(self, value: Array) -> Array:
+        """Adds a per-channel array over the pool, in one collective."""
+        total = value.sum(self.axes, keepdims=True)
+        if self.groups:  # shard_map has no grouped psum
+            total = self._gather(total).sum(0)
+        elif self.names:
+            total = lax.psum(total, self.names)
+        return self._spread(total, value)
+
+    def merge(self, local: Moments) -> Moments:
+        """Pools each member's moments, in one collective."""
+        pooled = merge(local, self.axes) if self.axes else local
+        if self.names:
+            parts = Moments(*jnp.unstack(self._gather(jnp.stack(pooled)), axis=1))
+            pooled = Moments(*(field[0] for field in merge(parts, (0,))))
+        return Moments(*(self._spread(field, local.mean) for field in pooled))
+
+    def _gather(self, value: Array) -> Array:
+        if self.groups:
+            return lax.all_gather(value, self.names, axis_index_groups=self.groups)
+        manual = self.manual_names()
+        mapped = tuple(name for name in self.names if name not in manual)
+        gathered = lax.all_gather(value, mapped) if mapped else value[None]
+        if manual:  # "invarying" lets the result leave a shard_map as replicated
+            gathered = lax.all_gather(gathered, manual, tiled=True, to="invarying")
+        return gathered
+
+    def _spread(self, pooled: Array, like: Array) -> Array:
+        if not self.axes:
+            return pooled
+        return jnp.broadcast_to(pooled, like.shape, out_sharding=jax.typeof(like).sharding)

@@ -1,0 +1,185 @@
+"""The fused maths as three JAX primitives, so that every transform works on it.
+
+`forward` differentiates to `tangent`, which is linear and transposes to `cotangent`. Higher
+derivatives come from the same maths in plain jnp. The backend is chosen during lowering, when the
+platform and the partitioning are known, so no transform ever meets a kernel.
+
+Each primitive takes a flattened pytree of arrays of one rank: `(operands,)` for `forward`, and
+`(operands, moments, linear inputs)` for the other two.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxnorm import _backends, _fused
+from jaxnorm._fused import PORTABLE, Derivatives, Plan
+from jaxnorm._moments import Moments
+from jaxnorm._operands import Operands, Spec
+
+PyTreeDef = Any
+
+
+def forward(spec: Spec, operands: Operands) -> tuple[Array, Moments]:
+    y, *moments = _bind(_forward_p, spec, operands)
+    return y, Moments(*moments)
+
+
+def _bind(primitive: Primitive, spec: Spec, *arguments: Any) -> list[Array]:
+    leaves, tree = jax.tree.flatten(arguments)
+    return primitive.bind(*leaves, spec=spec, tree=tree)
+
+
+def _define(name: str, maths: Callable[..., Any]) -> Primitive:
+    """A primitive whose types, evaluation, batching, derivative and lowering follow `maths`."""
+    primitive = Primitive(f"batch_norm_{name}")
+    primitive.multiple_results = True
+
+    def run(plan: Plan, *leaves: Array, spec: Spec, tree: PyTreeDef) -> list[Array]:
+        return jax.tree.leaves(maths(plan, spec, *tree.unflatten(leaves)))
+
+    compiled = jax.jit(primitive.bind, static_argnames=("spec", "tree"))
+    portable = jax.jit(functools.partial(run, PORTABLE), static_argnames=("spec", "tree"))
+
+    def evaluate(*leaves: Array, **params: Any) -> list[Array]:
+        with jax.disable_jit(False):
+            return compiled(*leaves, **params)
+
+    def infer_types(*types: Any, spec: Spec, tree: PyTreeDef) -> tuple[Any, Any]:
+        # The interpreter works through ordered callbacks, which must be declared as effects.
+        function = functools.partial(run, _backends.choose(spec, None)) if spec.interpret else portable
+        jaxpr = jax.make_jaxpr(functools.partial(function, spec=spec, tree=tree))(*types)
+        return jaxpr.out_avals, jaxpr.effects
+
+    def lower(platform: str | None, ctx: Any, *leaves: Any, spec: Spec, tree: PyTreeDef) -> Any:
+        partitioned = _is_partitioned(ctx.module_context.axis_context)
+        plan = _backends.choose(spec, platform, partitioned=partitioned)
+        # Profiles and the lowered text show what really runs.
+        scope = jax.named_scope(f"jaxnorm_{'xla' if partitioned else spec.implementation}")
+        lowered = scope(functools.partial(run, plan, spec=spec, tree=tree))
+        return mlir.lower_fun(lowered, multiple_results=True)(ctx, *leaves)
+
+    primitive.def_impl(evaluate)
+    primitive.def_effectful_abstract_eval(infer_types)
+    ad.primitive_jvps[primitive] = functools.partial(_jvp_by_autodiff, portable)
+    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    for platform in (None, "cpu", "cuda"):
+        mlir.register_lowering(primitive, functools.partial(lower, platform), platform)
+    return primitive
+
+
+def _is_partitioned(context: Any) -> bool:
+    if isinstance(context, mlir.SPMDAxisContext):
+        manual = {*context.manual_axes, *context.mesh.manual_axes}
+        return any(size > 1 and name not in manual for name, size in context.mesh.shape.items())
+    return context.num_devices > 1
+
+
+def _jvp_by_autodiff(
+    function: Callable[..., list[Array]], primals: Sequence[Array], tangents: Any, **params: Any
+) -> tuple[list[Array], list[Array]]:
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    def of_moving(*values: Array) -> list[Array]:
+        moved = dict(zip(moving, values, strict=True))
+        return function(*(moved.get(i, primal) for i, primal in enumerate(primals)), **params)
+
+    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+
+def _forward_jvp(
+    primals: Sequence[Array], tangents: Any, *, spec: Spec, tree: PyTreeDef
+) -> tuple[list[Array], list[Any]]:
+    (operands,) = tree.unflatten(primals)
+    (changes,) = tree.unflatten([None if isinstance(t, ad.Zero) else t for t in tangents])
+    y, moments = forward(spec, operands)
+    dy, dmean, dvar = _bind(_tangent_p, spec, operands, moments, changes)
+    # The moments must carry derivatives, or second derivatives through `cotangent` are wrong.
+    zero = ad.Zero(jax.typeof(moments.mean).to_tangent_aval())
+    return [y, *moments], [dy, zero, dmean, zero, dvar]
+
+
+def _tangent_transpose(incoming: Any, *leaves: Any, spec: Spec, tree: PyTreeDef) -> list[Any]:
+    operands, moments, changes = tree.unflatten(leaves)
+    incoming = Derivatives(*map(ad.instantiate_zeros, incoming))
+    gradients = _bind(_cotangent_p, spec, operands, moments, incoming)
+    return _for_linear_inputs(leaves, changes, gradients)
+
+
+def _cotangent_transpose(incoming: Any, *leaves: Any, spec: Spec, tree: PyTreeDef) -> list[Any]:
+    operands, moments, derivatives = tree.unflatten(leaves)
+    changes = [None if isinstance(change, ad.Zero) else change for change in incoming]
+    changes += [None] * (len(operands) - len(changes))
+    results = _bind(_tangent_p, spec, operands, moments, Operands(*changes))
+    return _for_linear_inputs(leaves, derivatives, results)
+
+
+def _for_linear_inputs(leaves: Sequence[Any], linear: Any, results: list[Array]) -> list[Any]:
+    """Lines `results` up with the last of `leaves`, as a transpose rule must return them."""
+    # `results` stops short of the mask and of an absent residual, which come last.
+    wanted = [
+        result if ad.is_undefined_primal(value) else None
+        for value, result in zip(linear, results, strict=False)
+        if value is not None
+    ]
+    return [None] * (len(leaves) - len(wanted)) + wanted
+
+
+def _batch(
+    primitive: Primitive,
+    axis: Any,
+    leaves: Sequence[Array],
+    dims: Sequence[int | None],
+    *,
+    spec: Spec,
+    tree: PyTreeDef,
+) -> tuple[list[Array], list[int | None]]:
+    """A mapped axis is one more channel axis; if it is an `axis_name`, the pool spans it."""
+    pooled = axis.name in spec.pool.names
+    if not pooled and all(dim is None for dim in dims):
+        results = primitive.bind(*leaves, spec=spec, tree=tree)
+        return results, [None] * len(results)
+    if pooled and spec.pool.groups:
+        raise NotImplementedError(
+            f"axis_index_groups={spec.pool.groups} cannot split the vmap axis {axis.name!r}: JAX "
+            "has grouped collectives only under shard_map and pmap. Nest two vmaps instead."
+        )
+    pool = dataclasses.replace(
+        spec.pool,
+        names=tuple(name for name in spec.pool.names if name != axis.name),
+        axes=(0,) * pooled + tuple(i + 1 for i in spec.pool.axes),
+    )
+    spec = dataclasses.replace(spec, pool=pool, row_axes=tuple(i + 1 for i in spec.row_axes))
+    leaves = [
+        batching.bdim_at_front(leaf, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
+        for leaf, dim in zip(leaves, dims, strict=True)
+    ]
+    results = primitive.bind(*leaves, spec=spec, tree=tree)
+
+    # Statistics that are equal for all members come out unmapped, so that out_axes=None works.
+    mapped = tree.unflatten(dims)[0]
+    shared = pooled or (mapped.x is None and mapped.mask is None)
+    if primitive is _forward_p and shared:
+        return [results[0], *map(_first_member, results[1:])], [0] + [None] * len(results[1:])
+    return results, [0] * len(results)
+
+
+def _first_member(values: Array) -> Array:
+    # Unlike values[0], this works on a sharded axis.
+    first = lax.broadcasted_iota(jnp.int32, values.shape, 0) == 0
+    return jnp.where(first, values, 0).sum(0)
+
+
+_forward_p = _define("forward", _fused.forward)
+_tangent_p = _define("tangent", _fused.tangent)
+_cotangent_p = _define("cotangent", _fused.cotangent)
+ad.primitive_jvps[_forward_p] = _forward_jvp
+ad.primitive_transposes[_tangent_p] = _tangent_transpose
+ad.primitive_transposes[_cotangent_p] = _cotangent_transpose
