@@ -1,4 +1,4 @@
-"""Row sums that XLA:CPU runs in one pass, on every core.
+"""Passes over the rows that XLA:CPU runs as one vectorized loop each, on every core.
 
 Given `term.sum(0)`, XLA:CPU writes each term out at the size of the input and then reduces it.
 Here small blocks of rows are added in registers first, so the terms never reach memory.
@@ -14,19 +14,24 @@ from jax import Array, lax
 
 from jaxnorm_kernels import Axes, TileFunction, whole_array
 
-# LLVM unrolls and vectorizes a block of 8 rows; at 16, a bfloat16 step takes 1.5 times as long.
-_BLOCK_ROWS = 8
-# The most block sums added one after another, which bounds the rounding error.
-_CHAIN = 256
+# Rows in a block, best first. LLVM unrolls 8; with 16, a bfloat16 step takes 1.5 times as long.
+_BLOCK_ROWS = (8, 7, 9, 6, 5)
+# The most block sums that are added one after another, which bounds the rounding error.
+_LONGEST_CHAIN = 256
+_SHORTEST_CHAIN = 16
+# The float32 lanes of an AVX2 register.
+_LANES = 8
 
-map_rows = whole_array.map_rows
+
+def map_rows(fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes) -> tuple[Array, ...]:
+    return fn(tiles, jax.tree.map(_computed_once, vectors))
 
 
 def sum_rows(fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes) -> tuple[Array, ...]:
     shape = jax.tree.leaves(tiles)[0].shape
     outer = _outer_row_axes(shape, row_axes)
     rows = math.prod(shape[axis] for axis in outer)
-    if rows < _BLOCK_ROWS or 0 in shape:
+    if rows == 1 or 0 in shape:
         return whole_array.sum_rows(fn, tiles, vectors, row_axes)
 
     def rows_first(array: Array) -> Array:
@@ -36,43 +41,65 @@ def sum_rows(fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes) -> tupl
     tiles = jax.tree.map(lambda tile: rows_first(jnp.broadcast_to(tile, shape)), tiles)
     vectors = jax.tree.map(rows_first, vectors)
     others = [axis for axis in range(len(shape)) if axis not in outer]
-    inner = [i + 1 for i, axis in enumerate(others) if axis in row_axes]
+    summed = (0, *(i + 1 for i, axis in enumerate(others) if axis in row_axes))
+
+    parts, done = _sum_blocks(fn, tiles, vectors)
+    sums = [part.sum(summed, keepdims=True) for part in parts]
+    if done < rows:
+        tail = jax.tree.map(lambda tile: tile[done:], tiles)
+        sums = list(map(jnp.add, sums, whole_array.sum_rows(fn, tail, vectors, summed)))
     channel_shape = [1 if axis in row_axes else size for axis, size in enumerate(shape)]
-    return tuple(
-        parts.sum((0, *inner)).reshape(channel_shape)
-        for parts in _partial_sums(fn, tiles, vectors, rows)
-    )
+    return tuple(total.reshape(channel_shape) for total in sums)
 
 
 def _outer_row_axes(shape: tuple[int, ...], row_axes: Axes) -> Axes:
-    """The largest run of adjacent row axes, less the last axis, along which vectors run."""
+    """The largest run of adjacent row axes, leaving out a run that ends the shape."""
     groups = itertools.groupby(range(len(shape)), lambda axis: axis in row_axes)
     runs = [tuple(run) for is_rows, run in groups if is_rows]
     outer = [run for run in runs if run[-1] != len(shape) - 1]
     return max(outer, key=lambda run: math.prod(shape[axis] for axis in run), default=())
 
 
-def _partial_sums(fn: TileFunction, tiles: Any, vectors: Any, rows: int) -> list[Array]:
-    """For each term, a short stack of partial sums over axis 0."""
-    chains = -(-rows // (_BLOCK_ROWS * _CHAIN))
-    chain = rows // (_BLOCK_ROWS * chains)
-    whole = chain * chains * _BLOCK_ROWS
+def _sum_blocks(fn: TileFunction, tiles: Any, vectors: Any) -> tuple[list[Array], int]:
+    """Partial sums over axis 0 for each term, and how many of the first rows they cover."""
+    rows, *inner = jax.tree.leaves(tiles)[0].shape
+    # Rows too narrow to fill a register are laid side by side.
+    narrow = len(inner) == 1 and inner[0] < 4 * _LANES and rows >= _LANES * _LONGEST_CHAIN
+    fold = _LANES // math.gcd(_LANES, inner[0]) if narrow else 1
+    chains, chain, block = _factor(rows // fold)
+    done = chains * chain * block * fold
 
     def blocks(tile: Array) -> Array:
-        return tile[:whole].reshape(chain * chains, _BLOCK_ROWS, *tile.shape[1:])
+        return tile[:done].reshape(chains, chain, block, *inner[:-1], fold * inner[-1])
 
     def add_up(term: Array) -> Array:
-        sums = term.sum(1)
-        # A product with ones, because XLA would merge a second reduction into the first.
-        parts = jnp.ones(chain, sums.dtype) @ sums.reshape(chain, -1)
-        return parts.reshape(chains, *sums.shape[1:])
+        sums = term.sum(2)
+        if len(inner) == 1:
+            # A product with ones, because XLA would merge a second reduction into the first.
+            ones = jnp.ones((chains, chain), sums.dtype)
+            sums = jnp.einsum("bk,bkc->bc", ones, sums, precision=lax.Precision.HIGHEST)
+        return sums.reshape(-1, *inner)
 
-    terms = fn(jax.tree.map(blocks, tiles), vectors)
-    # A CPU fusion has one output: two terms share a pass as the halves of a complex number.
+    vectors = jax.tree.map(lambda vector: _computed_once(jnp.tile(vector, fold)), vectors)
+    terms = fn(jax.tree.map(blocks, tiles), jax.tree.map(lambda v: v[None, None], vectors))
+    # A CPU fusion has one output, so two terms share a pass as the halves of a complex number.
     pairs = [add_up(lax.complex(*terms[i : i + 2])) for i in range(0, len(terms) - 1, 2)]
     parts = [half for pair in pairs for half in (pair.real, pair.imag)]
-    parts += [add_up(term) for term in terms[len(parts) :]]
-    if whole == rows:
-        return parts
-    tails = fn(jax.tree.map(lambda tile: tile[whole:], tiles), vectors)
-    return [jnp.concatenate(both) for both in zip(parts, tails, strict=True)]
+    return parts + [add_up(term) for term in terms[len(parts) :]], done
+
+
+def _factor(rows: int) -> tuple[int, int, int]:
+    """Chains, blocks in a chain and rows in a block. They cover all the rows where they can."""
+    # A tail costs a pass of its own, and on JAX 0.10 a copy of bfloat16 input.
+    block = next((size for size in _BLOCK_ROWS if rows % size == 0), min(rows, _BLOCK_ROWS[0]))
+    blocks = rows // block
+    lengths = range(_LONGEST_CHAIN, _SHORTEST_CHAIN - 1, -1)
+    ragged = blocks // -(-blocks // _LONGEST_CHAIN)
+    chain = next((length for length in lengths if blocks % length == 0), ragged)
+    return blocks // chain, chain, block
+
+
+def _computed_once(vector: Array) -> Array:
+    """Stops XLA from fusing a vector's arithmetic into the pass and redoing it for every row."""
+    # JAX 0.10 drops barriers before it fuses, but it never repeats a division.
+    return vector / lax.optimization_barrier(jnp.ones_like(vector))
