@@ -1,0 +1,1 @@
+"""Benchmarks of jaxnorm beside Flax. Run them with `python -m bench`."""
