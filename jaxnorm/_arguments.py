@@ -27,7 +27,7 @@ def as_array(name: str, value: Any) -> Any:
         # NumPy cannot take a list of tracers, and JAX's error for strings names no argument.
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
         value = (jnp if traced else np).asarray(value)
-    if value.dtype not in _FLOATS and value.dtype.kind not in "biu":
+    if value.dtype not in _FLOATS and getattr(value.dtype, "kind", "key") not in ("b", "i", "u"):
         raise TypeError(
             f"{name} must hold float16, bfloat16, float32, float64, integer or boolean values, "
             f"but got dtype {value.dtype}."
@@ -89,7 +89,14 @@ def make_pool(
             raise ValueError(f"axis_index_groups={groups!r} needs an axis_name, but got None.")
         return Pool()
     names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-    return Pool(names, None if groups is None else tuple(tuple(map(int, g)) for g in groups))
+    if groups is None:
+        return Pool(names)
+    try:
+        return Pool(names, tuple(tuple(map(operator.index, group)) for group in groups))
+    except TypeError:
+        raise TypeError(
+            f"axis_index_groups must be lists of indices, like [[0], [1]], but got {groups!r}."
+        ) from None
 
 
 def check_pool(pool: Pool) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm import _arguments, _fused, _primitives, _reference
+from jaxnorm import _arguments, _fused, _reference
 from jaxnorm._activations import ACTIVATIONS, ActivationName
 from jaxnorm._arguments import as_array, check_choice, check_flag, check_scalar
 from jaxnorm._moments import Moments
@@ -189,7 +189,14 @@ def _run(
     out_dtype = own_dtype if options.dtype is None else options.dtype
     dtype = jnp.result_type(own_dtype, out_dtype, jnp.float32)
     row_axes = tuple(axis for axis in range(x.ndim) if axis not in features)
-    spec = Spec(row_axes, options.pool, options.activation, out_dtype, options.implementation, options.interpret)
+    spec = Spec(
+        row_axes,
+        options.pool,
+        options.activation,
+        out_dtype,
+        options.implementation,
+        options.interpret,
+    )
     operands = _arguments.make_operands(x, scale, bias, epsilon, residual, mask, features, dtype)
     if stats is not None:
         _arguments.check_stats(stats, x, features)
@@ -204,6 +211,8 @@ def _run(
             f"with feature axes {features}, so the output would be the bias whatever x is. Use a "
             "larger batch, training=False, or an axis_name to pool over."
         )
+    from jaxnorm import _primitives  # late, because jax.extend imports Pallas
+
     forward = _reference.forward if spec.implementation == "reference" else _primitives.forward
     y, moments = forward(spec, vary_alike(operands, spec.pool))
     if stats is None:

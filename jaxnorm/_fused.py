@@ -88,9 +88,9 @@ def tangent(
         for value, change in zip(operands[:4], changes[:4], strict=True)
     )
     counted = _counted(dx, tiles.mask)
-    sums = (term.sum(spec.row_axes, keepdims=True) for term in (counted, counted * d))
+    sum_dx, sum_dx_d = (term.sum(spec.row_axes, keepdims=True) for term in (counted, counted * d))
     dgain, doffset, dmean, dvar = _channel_tangents(
-        spec, operands, moments, *sums, dscale, depsilon
+        spec, operands, moments, sum_dx, sum_dx_d, dscale, depsilon
     )
     dz = _cleared(dx * channels.gain + d * dgain + doffset, tiles.x, tiles.mask) + dbias
     if changes.residual is not None:

@@ -18,7 +18,7 @@ def needs_weight(layer: Any) -> bool:
 def apply_batch_norm(
     layer: Any,
     x: Any,
-    stats: RunningStats | None,
+    stats: RunningStats,
     scale: Array | None,
     bias: Array | None,
     *,
@@ -27,14 +27,16 @@ def apply_batch_norm(
     mask: Any,
     residual: Any,
     synchronize: bool = True,
-) -> tuple[Array, Any]:
+) -> tuple[Array, RunningStats]:
     """Runs `batch_norm` with the layer's attributes."""
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"The dtype of a BatchNorm must be a float type, but got {dtype}.")
+    if training and needs_weight(layer):
+        # Loading a checkpoint of Flax's leaves the weight at 0, which would discard its statistics.
+        loaded = (stats.weight == 0) & ((stats.mean != 0) | (stats.var != 1))
+        stats = stats._replace(weight=jnp.where(loaded, 1, stats.weight))
     synchronize = synchronize and layer.axis_name is not None
     return normalize_batch(
         x,
-        stats,  # type: ignore[type-var]
+        stats,
         scale,
         bias,
         training=training,

@@ -25,11 +25,6 @@ class Pool:
         """The number of members on the named axes."""
         return len(self.groups[0]) if self.groups else math.prod(map(lax.axis_size, self.names))
 
-    def manual_names(self) -> tuple[Hashable, ...]:
-        """The names that belong to a `shard_map`."""
-        manual = jax.sharding.get_abstract_mesh().manual_axes
-        return tuple(name for name in self.names if name in manual)
-
     def sum(self, value: Array) -> Array:
         """Adds a per-channel array over the pool, in one collective."""
         total = value.sum(self.axes, keepdims=True)
@@ -48,14 +43,10 @@ class Pool:
         return Moments(*(self._spread(field, local.mean) for field in pooled))
 
     def _gather(self, value: Array) -> Array:
-        if self.groups:
-            return lax.all_gather(value, self.names, axis_index_groups=self.groups)
-        manual = self.manual_names()
-        mapped = tuple(name for name in self.names if name not in manual)
-        gathered = lax.all_gather(value, mapped) if mapped else value[None]
-        if manual:  # "invarying" lets the result leave a shard_map as replicated
-            gathered = lax.all_gather(gathered, manual, tiled=True, to="invarying")
-        return gathered
+        manual = set(self.names) <= set(jax.sharding.get_abstract_mesh().manual_axes)
+        # "invarying" lets the result leave a shard_map as replicated.
+        to = "invarying" if manual and not self.groups else "varying"
+        return lax.all_gather(value, self.names, axis_index_groups=self.groups, to=to)
 
     def _spread(self, pooled: Array, like: Array) -> Array:
         if not self.axes:

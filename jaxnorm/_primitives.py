@@ -54,7 +54,9 @@ def _define(name: str, maths: Callable[..., Any]) -> Primitive:
 
     def infer_types(*types: Any, spec: Spec, tree: PyTreeDef) -> tuple[Any, Any]:
         # The interpreter works through ordered callbacks, which must be declared as effects.
-        function = functools.partial(run, _backends.choose(spec, None)) if spec.interpret else portable
+        function = (
+            functools.partial(run, _backends.choose(spec, None)) if spec.interpret else portable
+        )
         jaxpr = jax.make_jaxpr(functools.partial(function, spec=spec, tree=tree))(*types)
         return jaxpr.out_avals, jaxpr.effects
 
@@ -115,7 +117,7 @@ def _tangent_transpose(incoming: Any, *leaves: Any, spec: Spec, tree: PyTreeDef)
 
 def _cotangent_transpose(incoming: Any, *leaves: Any, spec: Spec, tree: PyTreeDef) -> list[Any]:
     operands, moments, derivatives = tree.unflatten(leaves)
-    changes = [None if isinstance(change, ad.Zero) else change for change in incoming]
+    changes: list[Any] = [None if isinstance(change, ad.Zero) else change for change in incoming]
     changes += [None] * (len(operands) - len(changes))
     results = _bind(_tangent_p, spec, operands, moments, Operands(*changes))
     return _for_linear_inputs(leaves, derivatives, results)

@@ -8,6 +8,7 @@ from jaxnorm._moments import Moments, average
 from jaxnorm._operands import Operands, Spec, usable
 
 
+@jax.named_scope("jaxnorm_reference")
 def forward(spec: Spec, operands: Operands) -> tuple[Array, Moments]:
     x, scale, bias, epsilon, residual, mask = operands
     x = x.astype(scale.dtype)

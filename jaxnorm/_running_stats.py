@@ -104,9 +104,11 @@ def update(
         total = share + new * (1 - share)  # stays exactly 1, once it is
     moves = good & (total > 0)
     divisor = jnp.where(moves, total, 1)
+    # Exactly 1 for a first batch, which a GPU's approximate division does not promise.
+    rate = jnp.where(old == 0, 1, new / divisor)
 
     def blend(running: Array, latest: Array) -> Array:
-        return jnp.where(moves, old / divisor * running + new / divisor * latest, running)
+        return jnp.where(moves, old / divisor * running + rate * latest, running)
 
     return RunningStats(
         blend(mean, batch.mean),

@@ -3,7 +3,6 @@
 from typing import Any
 
 import flax.linen as nn
-import jax.numpy as jnp
 from flax.linen.dtypes import canonicalize_dtype
 from jax import Array
 
@@ -62,15 +61,10 @@ class BatchNorm(nn.BatchNorm):
         shape = [x.shape[axis] for axis in feature_axes(self.axis, x.shape)]
         tracking = training and not self.is_initializing()
 
-        # Statistics from a checkpoint without `weight` are warmed up, and must not be discarded.
-        warm = self.has_variable("batch_stats", "mean")
-        initial = {"mean": (shape, 0.0), "var": (shape, 1.0)}
-        if needs_weight(self) and (tracking or not warm):
-            initial |= {"weight": (shape, float(warm)), "skipped": ((), 0)}
-        state = {
-            name: self.variable("batch_stats", name, _filled, *filling)
-            for name, filling in initial.items()
-        }
+        names = ["mean", "var"]
+        if needs_weight(self) and (tracking or not self.has_variable("batch_stats", "mean")):
+            names += ["weight", "skipped"]
+        state = {name: self.variable("batch_stats", name, _fresh, name, shape) for name in names}
         scale, bias = (
             self.param(name, init, shape, self.param_dtype) if used else None
             for name, init, used in (
@@ -97,5 +91,5 @@ class BatchNorm(nn.BatchNorm):
         return y
 
 
-def _filled(shape: Any, value: float) -> Array:
-    return jnp.full(shape, value, jnp.float32 if isinstance(value, float) else jnp.int32)
+def _fresh(name: str, shape: list[int]) -> Array:
+    return getattr(RunningStats.init(shape), name)

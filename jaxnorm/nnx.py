@@ -125,5 +125,5 @@ class BatchNorm(nnx.BatchNorm):
         )
         if not use_running_average:
             for name, variable in state.items():
-                variable[...] = lax.stop_gradient(getattr(stats, name)).reshape(variable.shape)
+                variable.set_value(lax.stop_gradient(getattr(stats, name)).reshape(variable.shape))
         return y

@@ -148,7 +148,7 @@ def _launch(
 
     def kernel(*refs: Any) -> None:
         end = len(inputs) + len(outputs)
-        block = _Block(job, tree.unflatten(refs[: len(inputs)]), refs[len(inputs) : end])
+        block = _Block(job, jax.tree.unflatten(tree, refs[: len(inputs)]), refs[len(inputs) : end])
         body(block, *refs[end:])
 
     results = plgpu.kernel(
