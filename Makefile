@@ -1,0 +1,49 @@
+# Each target builds its own environment on first use.
+PYTHON ?= python3
+VENV ?= .venv
+# The newest JAX on which all of Flax imports, with CUDA if there is an NVIDIA GPU.
+JAX ?= jax$(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),[cuda13])<0.12.2
+ARGS ?=
+comma := ,
+
+.PHONY: demo test lint bench clean FORCE
+
+demo: $(VENV)/demo/ready
+	$(VENV)/demo/bin/python examples/digits.py $(ARGS)
+
+bench: $(VENV)/demo/ready
+	$(VENV)/demo/bin/python -m bench $(ARGS)
+
+# Two workers, which take GPU memory only as they need it.
+test: $(VENV)/test/ready
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(VENV)/test/bin/python -m pytest -q -n 2 $(ARGS)
+
+lint: $(VENV)/test/ready
+	$(VENV)/test/bin/ruff check .
+	$(VENV)/test/bin/ruff format --check .
+	$(VENV)/test/bin/mypy
+
+clean:
+	rm -rf $(VENV)
+
+define install
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile '$(JAX)' -e '.[$(1)]'
+endef
+
+$(VENV)/demo/ready: pyproject.toml $(VENV)/choices
+	$(call install,demo)
+	touch $@
+
+# The CUDA plugin, which must match jaxlib, compiles the kernels even without a GPU.
+$(VENV)/test/ready: pyproject.toml $(VENV)/choices
+	$(call install,demo$(comma)test)
+	version=$$($(@D)/bin/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	where='sys_platform == "linux" and python_version >= "3.12"' && \
+	$(@D)/bin/pip install --quiet "jax-cuda13-plugin==$$version; $$where" "nvidia-cuda-nvcc; $$where"
+	touch $@
+
+# Changes only when PYTHON or JAX does, so that the environments are rebuilt then.
+$(VENV)/choices: FORCE
+	@mkdir -p $(@D)
+	@echo '$(PYTHON) $(JAX)' | cmp -s - $@ || echo '$(PYTHON) $(JAX)' > $@
