@@ -13,6 +13,9 @@ from jax import Array, lax
 
 ActivationName = Literal["relu", "relu6", "leaky_relu", "silu", "gelu", "sigmoid", "tanh"]
 
+# The slopes are exactly 0 or 1 out there, and huge masked padding would turn them into 0 * inf.
+_FLAT_BEYOND = 1000.0
+
 
 class Activation(NamedTuple):
     function: Callable[[Array], Array]
@@ -39,7 +42,13 @@ def _gate_slope(z: Array, gate: Array, gate_slope: Array | float) -> Array:
     return lax.logistic(gate) + _sigmoid_slope(gate) * z * gate_slope
 
 
+def _silu_slope(z: Array) -> Array:
+    z = jnp.clip(z, -_FLAT_BEYOND, _FLAT_BEYOND)
+    return _gate_slope(z, z, 1.0)
+
+
 def _gelu_slope(z: Array) -> Array:
+    z = jnp.clip(z, -_FLAT_BEYOND, _FLAT_BEYOND)
     # jax.nn.gelu is z * sigmoid(k * (z + c * z**3)).
     k, c = 2 * math.sqrt(2 / math.pi), 0.044715
     return _gate_slope(z, k * z * (1 + c * z * z), k * (1 + 3 * c * z * z))
@@ -50,7 +59,7 @@ ACTIVATIONS: dict[ActivationName | None, Activation] = {
     "relu": Activation(_relu, lambda z, t: jnp.where(z > 0, t, 0.0)),
     "relu6": Activation(_relu6, lambda z, t: jnp.where((z > 0) & (z < 6), t, 0.0)),
     "leaky_relu": Activation(jax.nn.leaky_relu, lambda z, t: jnp.where(z >= 0, t, 0.01 * t)),
-    "silu": Activation(jax.nn.silu, lambda z, t: t * _gate_slope(z, z, 1.0)),
+    "silu": Activation(jax.nn.silu, lambda z, t: t * _silu_slope(z)),
     "gelu": Activation(jax.nn.gelu, lambda z, t: t * _gelu_slope(z)),
     "sigmoid": Activation(jax.nn.sigmoid, lambda z, t: t * _sigmoid_slope(z)),
     "tanh": Activation(jnp.tanh, lambda z, t: t * (1 - jnp.tanh(z) ** 2)),

@@ -32,6 +32,8 @@ def as_array(name: str, value: Any) -> Any:
             f"{name} must hold float16, bfloat16, float32, float64, integer or boolean values, "
             f"but got dtype {value.dtype}."
         )
+    if isinstance(value, np.ndarray) and value.dtype in (np.int64, np.uint64):
+        return value.astype(np.float32)  # JAX would first wrap them to 32 bits
     return value
 
 
@@ -161,7 +163,7 @@ def make_operands(
                 f"mask must broadcast to the shape of x, {x.shape}, but got {mask.shape}. A mask "
                 "for whole rows needs an axis of size 1 for the features, as in mask[..., None]."
             )
-        mask = sharded_like(jnp.expand_dims(mask != 0, range(x.ndim - mask.ndim)), x)
+        mask = sharded_like(jnp.expand_dims(mask.astype(bool), range(x.ndim - mask.ndim)), x)
     return Operands(x, scale, bias, epsilon, residual, mask)
 
 

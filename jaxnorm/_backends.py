@@ -1,26 +1,39 @@
 """Which backend runs an implementation on a platform."""
 
+from typing import Any
+
 import jax
 
 from jaxnorm._fused import PORTABLE, Plan
 from jaxnorm._operands import Spec
 from jaxnorm_kernels import Backend, cpu, whole_array
+from jaxnorm_kernels.per_shard import PerShard
 
 
-def choose(spec: Spec, platform: str | None, *, partitioned: bool = False) -> Plan:
-    """Picks the plan for a `platform` of "cpu", "cuda" or None, which is any other.
+def choose(spec: Spec, x: Any, platform: str | None, *, partitioned: bool) -> Plan:
+    """Picks the plan for an `x` of the given type.
 
-    `partitioned` means that XLA may split the arrays over devices, as it can only for plain jnp.
+    `platform` is "cpu", "cuda" or None, which is any other. `partitioned` means that the program
+    is one for several devices, which XLA will split among them.
     """
     backend: Backend
     if spec.implementation == "mosaic_gpu":
-        backend = _mosaic_gpu(platform, spec.interpret)
+        backend = _mosaic_gpu(x, platform, spec.interpret)
     else:
         backend = cpu if platform == "cpu" else whole_array
-    return PORTABLE if partitioned else Plan(backend, on_one_device=True)
+    mesh = x.sharding.mesh
+    if mesh.explicit_axes and all(mesh.shape[name] == 1 for name in mesh.auto_axes):
+        plan = Plan(PerShard(backend), may_slice=False)
+    else:  # XLA decides the sharding later, and can split nothing but plain jnp
+        plan = PORTABLE if partitioned else Plan(backend, may_slice=True)
+    return PORTABLE if _is_symbolic(x) else plan
 
 
-def _mosaic_gpu(platform: str | None, interpret: bool) -> Backend:
+def _is_symbolic(x: Any) -> bool:
+    return any(map(jax.export.is_symbolic_dim, x.shape))
+
+
+def _mosaic_gpu(x: Any, platform: str | None, interpret: bool) -> Backend:
     if jax.__version_info__ < (0, 11, 2):
         raise ImportError(
             'implementation="mosaic_gpu" needs JAX 0.11.2 or newer (and so Python 3.12+), but '
@@ -31,6 +44,11 @@ def _mosaic_gpu(platform: str | None, interpret: bool) -> Backend:
             'implementation="mosaic_gpu" needs an NVIDIA GPU, but this call is being compiled for '
             f'{platform or "another accelerator"}. Use implementation="xla", or interpret=True '
             "to check the kernel on a CPU."
+        )
+    if _is_symbolic(x):
+        raise ValueError(
+            f'implementation="mosaic_gpu" needs fixed sizes, but x has shape {x.shape}. Use '
+            'implementation="xla".'
         )
     from jaxnorm_kernels.mosaic_gpu import MosaicGpu  # late, because it imports Pallas
 

@@ -1,5 +1,6 @@
 """`batch_norm`: validate once, then dispatch."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Hashable, Sequence
@@ -14,11 +15,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnorm import _arguments, _fused, _reference
 from jaxnorm._activations import ACTIVATIONS, ActivationName
 from jaxnorm._arguments import as_array, check_choice, check_flag, check_scalar
-from jaxnorm._moments import Moments
+from jaxnorm._moments import Moments, working_dtype
 from jaxnorm._operands import Implementation, Spec
 from jaxnorm._pool import Pool
 from jaxnorm._running_stats import Momentum, RunningStats, update
-from jaxnorm._sharding import sharded_like, vary_alike
+from jaxnorm._sharding import sharded_like, vary_alike, without_replicas
 from jaxnorm_kernels import Axes
 
 Stats = TypeVar("Stats", RunningStats, None)
@@ -144,6 +145,8 @@ def normalize_batch(
             f"{type(stats).__name__} with training={training}. Make one with "
             "RunningStats.init(num_features) or RunningStats(mean, var)."
         )
+    if stats is not None and not all(hasattr(field, "dtype") for field in stats):
+        stats = RunningStats(*map(jnp.asarray, stats))
     check_choice("activation", activation, ACTIVATIONS)
     check_choice("implementation", implementation, get_args(Implementation))
     if check_flag("interpret", interpret) and implementation != "mosaic_gpu":
@@ -187,7 +190,7 @@ def _run(
     """Jitted, so that an eager call is one dispatch and the shapes are checked once."""
     features, own_dtype = options.features, _arguments.float_dtype(x.dtype)
     out_dtype = own_dtype if options.dtype is None else options.dtype
-    dtype = jnp.result_type(own_dtype, out_dtype, jnp.float32)
+    dtype = working_dtype(own_dtype, out_dtype)
     row_axes = tuple(axis for axis in range(x.ndim) if axis not in features)
     spec = Spec(
         row_axes,
@@ -205,6 +208,7 @@ def _run(
             return _fused.normalize(_fused.PORTABLE, spec, operands, mean, var), None
 
     _arguments.check_pool(spec.pool)
+    spec = dataclasses.replace(spec, pool=without_replicas(spec.pool, operands))
     if spec.rows(x) * spec.pool.size() == 1 and not options.allow_one_value:
         raise ValueError(
             f"Training needs more than one value for each feature, but x has shape {x.shape} "
@@ -214,7 +218,7 @@ def _run(
     from jaxnorm import _primitives  # late, because jax.extend imports Pallas
 
     forward = _reference.forward if spec.implementation == "reference" else _primitives.forward
-    y, moments = forward(spec, vary_alike(operands, spec.pool))
+    y, moments = forward(spec, vary_alike(operands))
     if stats is None:
         return y, None
     batch = Moments(*(sharded_like(field.squeeze(row_axes), stats.mean) for field in moments))

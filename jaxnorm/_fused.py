@@ -26,11 +26,11 @@ class Plan(NamedTuple):
     """Where the maths runs."""
 
     backend: Backend
-    on_one_device: bool
-    """If so, slicing `x` moves no data between devices."""
+    may_slice: bool
+    """False if `x` may be sharded, when a slice of it could move between devices."""
 
 
-PORTABLE = Plan(whole_array, on_one_device=False)
+PORTABLE = Plan(whole_array, may_slice=False)
 
 
 class Derivatives(NamedTuple):
@@ -149,10 +149,10 @@ def _measure(plan: Plan, spec: Spec, operands: Operands) -> Moments:
         return d, d * d
 
     if mask is None:
-        count = zero + float(spec.rows(x))
-        sample = _leading_share(spec, x) if plan.on_one_device else x
+        count = jnp.full_like(zero, spec.rows(x))
+        sample = _leading_share(spec, x) if plan.may_slice else x
         total = sample.astype(dtype).sum(spec.row_axes, keepdims=True)
-        pivot = zero + total / float(max(spec.rows(sample), 1))
+        pivot = average(total, jnp.full_like(zero, spec.rows(sample)))
     else:  # a share of the rows need not hold a share of the counted values
         total, count = plan.backend.sum_rows(values_and_ones, (x, mask), None, spec.row_axes)
         pivot = average(total, count)

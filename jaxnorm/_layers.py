@@ -7,12 +7,24 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxnorm._batch_norm import normalize_batch
+from jaxnorm._moments import working_dtype
 from jaxnorm._running_stats import RunningStats
 
 
 def needs_weight(layer: Any) -> bool:
     """Whether the layer stores `weight` and `skipped` beside Flax's `mean` and `var`."""
     return layer.debias or layer.momentum is None
+
+
+def stored(stats: RunningStats, before: dict[str, Any], *widen_to: DTypeLike) -> dict[str, Array]:
+    """The new values of the variables in `before`, in the dtypes that Flax would leave them in.
+
+    A change of dtype would break a scan. Only those narrower than float32 are always widened.
+    """
+    values = {name: getattr(stats, name) for name in before}
+    for name in values.keys() - {"skipped"}:
+        values[name] = values[name].astype(working_dtype(before[name].dtype, *widen_to))
+    return values
 
 
 def apply_batch_norm(

@@ -7,12 +7,14 @@ Sums of `d = x - pivot` and of `d**2` give the variance with a relative error of
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxnorm_kernels import Axes
 
-# Every pivot used here is close enough for var / E[d**2] to stay far above this, unless the values
-# are all equal and d is nothing but the pivot's own rounding error.
+# var / E[d**2] falls below this only where d is the pivot's own rounding error: where the values
+# are all equal, or so nearly that their spread is a small fraction of an ulp.
 _CONSTANT_BELOW = 2.0**-16
 
 
@@ -24,6 +26,11 @@ class Moments(NamedTuple):
     mean_low: Array
     """What rounding took from `mean`. It matters when the spread is a few ulps of the mean."""
     var: Array
+
+
+def working_dtype(*dtypes: DTypeLike) -> np.dtype:
+    """The dtype of statistics and arithmetic: float32, unless one of `dtypes` is float64."""
+    return np.dtype("float64" if any(np.dtype(d) == np.float64 for d in dtypes) else "float32")
 
 
 def average(total: Array, count: Array) -> Array:

@@ -46,7 +46,9 @@ class Pool:
         manual = set(self.names) <= set(jax.sharding.get_abstract_mesh().manual_axes)
         # "invarying" lets the result leave a shard_map as replicated.
         to = "invarying" if manual and not self.groups else "varying"
-        return lax.all_gather(value, self.names, axis_index_groups=self.groups, to=to)
+        return lax.all_gather(
+            value[None], self.names, axis_index_groups=self.groups, tiled=True, to=to
+        )
 
     def _spread(self, pooled: Array, like: Array) -> Array:
         if not self.axes:

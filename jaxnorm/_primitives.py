@@ -53,18 +53,18 @@ def _define(name: str, maths: Callable[..., Any]) -> Primitive:
             return compiled(*leaves, **params)
 
     def infer_types(*types: Any, spec: Spec, tree: PyTreeDef) -> tuple[Any, Any]:
-        # The interpreter works through ordered callbacks, which must be declared as effects.
-        function = (
-            functools.partial(run, _backends.choose(spec, None)) if spec.interpret else portable
-        )
+        function: Callable[..., list[Array]] = portable
+        if spec.interpret:  # its ordered callbacks must be declared as effects
+            plan = _backends.choose(spec, types[0], None, partitioned=False)
+            function = functools.partial(run, plan)
         jaxpr = jax.make_jaxpr(functools.partial(function, spec=spec, tree=tree))(*types)
         return jaxpr.out_avals, jaxpr.effects
 
     def lower(platform: str | None, ctx: Any, *leaves: Any, spec: Spec, tree: PyTreeDef) -> Any:
         partitioned = _is_partitioned(ctx.module_context.axis_context)
-        plan = _backends.choose(spec, platform, partitioned=partitioned)
+        plan = _backends.choose(spec, ctx.avals_in[0], platform, partitioned=partitioned)
         # Profiles and the lowered text show what really runs.
-        scope = jax.named_scope(f"jaxnorm_{'xla' if partitioned else spec.implementation}")
+        scope = jax.named_scope(f"jaxnorm_{'xla' if plan is PORTABLE else spec.implementation}")
         lowered = scope(functools.partial(run, plan, spec=spec, tree=tree))
         return mlir.lower_fun(lowered, multiple_results=True)(ctx, *leaves)
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm._moments import Moments
+from jaxnorm._moments import Moments, average, working_dtype
 
 # Not None, which jax.tree.map may put in any field.
 _WARM: Any = object()
@@ -47,7 +47,7 @@ class RunningStats(_Fields):
                 raise ValueError(
                     f"mean and var must have one shape, but got {mean.shape} and {var.shape}."
                 )
-            weight = jnp.ones_like(mean) if weight is _WARM else _at_least_float32(weight)
+            weight = jnp.full_like(mean, 1 if weight is _WARM else _at_least_float32(weight))
             skipped = jnp.asarray(0 if skipped is _WARM else skipped, jnp.int32)
         return super().__new__(cls, mean, var, weight, skipped)
 
@@ -72,7 +72,7 @@ class RunningStats(_Fields):
 
 def _at_least_float32(values: ArrayLike) -> Array:
     array = jnp.asarray(values)
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+    return array.astype(working_dtype(array.dtype))
 
 
 class Momentum(NamedTuple):
@@ -89,12 +89,12 @@ def update(
     stats: RunningStats, batch: Moments, momentum: Momentum | None, unbiased: bool
 ) -> RunningStats:
     """Takes one batch into the running statistics. `batch` has the shape of `stats.mean`."""
-    dtype = jnp.result_type(stats.mean, stats.var, batch.mean)
+    dtype = working_dtype(stats.mean.dtype, stats.var.dtype, batch.mean.dtype)
     mean, var, weight = (field.astype(dtype) for field in stats[:3])
-    batch_var = batch.var
+    batch_mean, batch_var = batch.mean.astype(dtype), batch.var.astype(dtype)
     if unbiased:
-        batch_var *= batch.count / jnp.maximum(batch.count - 1, 1)
-    good = (batch.count > int(unbiased)) & jnp.isfinite(batch.mean) & jnp.isfinite(batch_var)
+        batch_var *= average(batch.count, batch.count - 1).astype(dtype)
+    good = (batch.count > int(unbiased)) & jnp.isfinite(batch_mean) & jnp.isfinite(batch_var)
 
     if momentum is None:
         old, new, total = weight, jnp.ones((), dtype), weight + 1
@@ -103,16 +103,16 @@ def update(
         old, new = jnp.asarray(momentum.old, dtype) * share, jnp.asarray(momentum.new, dtype)
         total = share + new * (1 - share)  # stays exactly 1, once it is
     moves = good & (total > 0)
-    divisor = jnp.where(moves, total, 1)
-    # Exactly 1 for a first batch, which a GPU's approximate division does not promise.
-    rate = jnp.where(old == 0, 1, new / divisor)
+    rate = new / jnp.where(moves, total, 1)
 
     def blend(running: Array, latest: Array) -> Array:
-        return jnp.where(moves, old / divisor * running + rate * latest, running)
+        latest = jnp.where(moves, latest, running)
+        # As a step, because two rounded weights do not add up to 1 and the average would drift.
+        return jnp.where(old == 0, latest, running + rate * (latest - running))
 
     return RunningStats(
-        blend(mean, batch.mean),
+        blend(mean, batch_mean),
         blend(var, batch_var),
         jnp.where(moves, total, weight),
-        stats.skipped + (~good).any(),
+        jnp.where(good.all(), stats.skipped, stats.skipped + 1),
     )

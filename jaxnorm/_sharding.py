@@ -1,6 +1,7 @@
 """Aligns the sharding types of operands, which JAX requires to agree."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 from jax import Array, lax
@@ -22,19 +23,29 @@ def sharded_like(array: Array, model: Array) -> Array:
     return jax.reshard(array, jax.NamedSharding(mesh, jax.P(*spec)))
 
 
-def vary_alike(operands: Operands, pool: Pool) -> Operands:
+def without_replicas(pool: Pool, operands: Operands) -> Pool:
+    """Drops the `shard_map` axes along which all devices are known to have the same operands."""
+    # An axis index varies only where `shard_map` tracks variation.
+    replicated = _varying([lax.axis_index(name) for name in pool.names]) - _varying(operands)
+    if replicated >= set(pool.names):
+        return Pool()
+    return pool if pool.groups else Pool(tuple(n for n in pool.names if n not in replicated))
+
+
+def vary_alike(operands: Operands) -> Operands:
     """Under `shard_map`, marks all operands as varying over the same mesh axes.
 
     The cast's transpose is what sums a replicated parameter's gradient over the devices.
     """
 
-    def varying(array: Array) -> frozenset[Hashable]:
-        return jax.typeof(array).manual_axis_type.varying
-
     def cast(array: Array) -> Array:
-        missing = tuple(axis for axis in mesh_axes if axis in axes - varying(array))
-        return lax.pcast(array, missing, to="varying") if missing else array
+        missing = _varying(operands) - _varying(array)
+        in_order = tuple(a for a in jax.sharding.get_abstract_mesh().manual_axes if a in missing)
+        return lax.pcast(array, in_order, to="varying") if missing else array
 
-    mesh_axes = jax.sharding.get_abstract_mesh().manual_axes
-    axes = frozenset(pool.names).union(*map(varying, jax.tree.leaves(operands)))
     return jax.tree.map(cast, operands)
+
+
+def _varying(arrays: Any) -> set[Hashable]:
+    types = map(jax.typeof, jax.tree.leaves(arrays))
+    return {name for type_ in types for name in type_.manual_axis_type.varying}

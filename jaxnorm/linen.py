@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxnorm._activations import ActivationName
 from jaxnorm._arguments import as_array, feature_axes
-from jaxnorm._layers import apply_batch_norm, needs_weight
+from jaxnorm._layers import apply_batch_norm, needs_weight, stored
 from jaxnorm._operands import Implementation
 from jaxnorm._running_stats import RunningStats
 
@@ -72,11 +72,12 @@ class BatchNorm(nn.BatchNorm):
                 ("bias", self.bias_init, self.use_bias),
             )
         )
+        before = {name: variable.value for name, variable in state.items()}
 
         y, stats = apply_batch_norm(
             self,
             x,
-            RunningStats(**{name: variable.value for name, variable in state.items()}),
+            RunningStats(**before),
             scale,
             bias,
             training=training,
@@ -86,8 +87,8 @@ class BatchNorm(nn.BatchNorm):
             synchronize=tracking,
         )
         if tracking:
-            for name, variable in state.items():
-                variable.value = getattr(stats, name)
+            for name, value in stored(stats, before, self.dtype or x.dtype).items():
+                state[name].value = value
         return y
 
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxnorm._activations import ActivationName
 from jaxnorm._arguments import as_array, feature_axes
-from jaxnorm._layers import apply_batch_norm, needs_weight
+from jaxnorm._layers import apply_batch_norm, needs_weight, stored
 from jaxnorm._operands import Implementation
 from jaxnorm._running_stats import RunningStats
 
@@ -99,15 +99,15 @@ class BatchNorm(nnx.BatchNorm):
             value = variable[...]
             return value.reshape(shape) if value.ndim else value
 
-        state = {name: getattr(self, name) for name in RunningStats._fields if hasattr(self, name)}
-        if needs_weight(self) and "weight" not in state:
+        if needs_weight(self) and not hasattr(self, "skipped"):
             raise ValueError(
                 f"debias={self.debias} with momentum={self.momentum} needs the variable `weight`, "
                 "which this BatchNorm was built without. Pass debias=True to its constructor."
             )
-        stats = RunningStats(**{name: read(variable) for name, variable in state.items()})
+        names = RunningStats._fields if needs_weight(self) else ("mean", "var")
+        state = {name: read(getattr(self, name)) for name in names}
         scale, bias = read(self.scale), read(self.bias)
-        arrays = (x, stats.mean, stats.var, scale, bias)
+        arrays = (x, state["mean"], state["var"], scale, bias)
         # Flax's own function would only round the operands to the output's dtype.
         if self.promote_dtype is not dtypes.promote_dtype:
             x, _, _, scale, bias = arrays = self.promote_dtype(arrays, dtype=self.dtype)
@@ -115,7 +115,7 @@ class BatchNorm(nnx.BatchNorm):
         y, stats = apply_batch_norm(
             self,
             x,
-            stats,
+            RunningStats(**state),
             scale,
             bias,
             training=not use_running_average,
@@ -124,6 +124,7 @@ class BatchNorm(nnx.BatchNorm):
             residual=residual,
         )
         if not use_running_average:
-            for name, variable in state.items():
-                variable.set_value(lax.stop_gradient(getattr(stats, name)).reshape(variable.shape))
+            for name, value in stored(stats, state).items():
+                variable = getattr(self, name)
+                variable.set_value(lax.stop_gradient(value).reshape(variable.shape))
         return y

@@ -1,5 +1,6 @@
 """Bad input gets an error with the values received, and ordinary input just works."""
 
+import functools
 import subprocess
 import sys
 
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import oracle
+import support
 from jaxnorm import RunningStats, batch_norm
 from support import assert_close, inputs
 
@@ -96,6 +99,16 @@ def test_any_array_like_works(convert):
     want, _ = batch_norm(x, None, scale, bias, training=True)
     got, _ = batch_norm(convert(x), None, convert(scale), convert(bias), training=np.True_)
     np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_strict_promotion(impl, dtype):
+    arrays = inputs((9, 4), dtype, residual=True)
+    options = {"mask": np.arange(9)[:, None] > 0, "activation": "gelu"}
+    function = functools.partial(support.train, **impl, **options)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        got = support.step(function, *arrays)
+    support.assert_steps_close(got, oracle.step(*arrays, **options))
 
 
 def test_no_feature_axes_normalizes_the_whole_array():

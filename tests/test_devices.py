@@ -180,6 +180,42 @@ def test_sharded_jit_does_not_move_x(jnp_impl, kinds, spec, mask):
     assert max(size for _, size in collectives(compiled)) <= ARRAYS[1].size
 
 
+@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("spec", [ROWS, P(None, "data")], ids=str)
+def test_an_explicit_mesh_keeps_the_implementation(mesh_impl, devices, spec):
+    plain = inputs((12, 200, 3))
+    sharding = jax.NamedSharding(support.mesh("Explicit", shape=(devices,)), spec)
+    arrays = [a if np.ndim(a) < 3 else jax.device_put(a, sharding) for a in plain]
+    function = functools.partial(train, activation="relu", **mesh_impl)
+    with jax.set_mesh(sharding.mesh):
+        step = jax.jit(functools.partial(support.step, function))
+        text = step.lower(*arrays).as_text(debug_info=True)
+        assert_steps_close(step(*arrays), oracle.step(*plain, activation="relu"))
+    assert f"jaxnorm_{mesh_impl['implementation']}" in text
+
+
+def test_shard_map_over_part_of_an_explicit_mesh(jnp_impl):
+    def shard(*args):
+        return train(*args, axis_name="data", **jnp_impl)
+
+    specs = {"in_specs": (ROWS, P(), P(), ROWS), "out_specs": (ROWS, P())}
+    function = jax.shard_map(shard, axis_names={"data"}, **specs)
+    with jax.set_mesh(support.mesh("Explicit", "Explicit", shape=(2, 2))):
+        arrays = [
+            jax.device_put(a, P("data", None, "model") if a.ndim > 1 else P()) for a in ARRAYS
+        ]
+        got = jax.jit(functools.partial(support.step, function))(*arrays)
+    assert_steps_close(got, oracle.step(*ARRAYS))
+
+
+def test_replicated_input_stays_replicated(jnp_impl):
+    shard = functools.partial(train, axis_name="data", **jnp_impl)
+    function = jax.shard_map(shard, mesh=support.mesh(), in_specs=P(), out_specs=P())
+    assert_steps_close(
+        jax.jit(functools.partial(support.step, function))(*ARRAYS), oracle.step(*ARRAYS)
+    )
+
+
 def test_statistics_keep_their_sharding_so_that_scan_can_carry_them():
     mesh = support.mesh("Explicit", "Explicit", shape=(2, 2))
     with jax.set_mesh(mesh):

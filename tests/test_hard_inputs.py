@@ -32,6 +32,7 @@ def first_step(x, **options):
         column(1000, 1004, 1004, dtype=jnp.bfloat16),
         column(0, 255, dtype=np.uint8),
         column(-128, 127, dtype=np.int8),
+        column(3 * 2**30, 2**31, 2**30, dtype=np.int64),  # int32 would wrap these
         column(-1e15, 1e15, 3e15),
     ],
     ids=lambda x: f"{x.dtype}{x.ravel().tolist()}",
@@ -137,6 +138,17 @@ def test_inference_with_a_negative_scale_and_a_subnormal_variance():
     stats = RunningStats([1.0], [1e-42])
     y, _ = batch_norm(column(1, 2), stats, [-2.0], training=False)
     assert_close(y, column(0, -2 / np.sqrt(1e-5)))
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+@pytest.mark.parametrize("padding", [1e20, np.finfo(np.float32).min])
+def test_huge_masked_padding_does_not_overflow_the_slope(activation, padding):
+    def first_output(x):
+        options = {"mask": column(1, 1, 1, 0), "activation": activation}
+        return batch_norm(x, None, training=True, **options)[0][0, 0]
+
+    got, want = (jax.grad(first_output)(column(1, 1.2, 1.5, last)) for last in (padding, 0))
+    np.testing.assert_array_equal(got, want)
 
 
 @pytest.mark.parametrize("padding", [np.nan, -np.inf, np.finfo(np.float32).min])

@@ -80,6 +80,14 @@ def test_dtypes_are_flaxs(x_dtype, dtype, options):
     chex.assert_trees_all_equal_shapes_and_dtypes(got, want)
 
 
+@pytest.mark.parametrize("x_dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", [None, jnp.float32, jnp.float64])
+@pytest.mark.parametrize("param_dtype", [jnp.float32, jnp.float64])
+def test_float64_dtypes_are_flaxs(x_dtype, dtype, param_dtype):
+    with jax.enable_x64(True):
+        test_dtypes_are_flaxs(x_dtype, dtype, {"param_dtype": param_dtype})
+
+
 def test_a_wider_output_is_not_rounded_to_the_input_dtype(impl):
     x = X.astype(jnp.bfloat16)
     y, _ = train(BatchNorm(**impl), x)

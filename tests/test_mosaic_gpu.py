@@ -46,6 +46,7 @@ def lower_for_cuda(function, arguments):
         ((10007, 100), "bfloat16", "tanh", False, True),
         ((13, 111, 111, 3), "float32", "leaky_relu", False, False),
         ((5, 1), "float16", "sigmoid", False, False),
+        ((1001, 3), "bfloat16", None, True, True),
         ((33333, 128), "bfloat16", "gelu", True, True),  # the most registers
     ],
     ids=str,
@@ -80,6 +81,24 @@ def test_it_lowers_under_shard_map():
         shard, mesh=support.mesh(), in_specs=(rows, jax.P(), rows), out_specs=rows
     )
     assert lower_for_cuda(mapped, (x, S((72,), "float32"), x)).count("custom_call @mosaic_gpu") == 4
+
+
+@pytest.mark.parametrize(("kind", "kernels"), [("Explicit", 4), ("Auto", 0)])
+def test_a_sharded_jit_keeps_the_kernels_on_an_explicit_mesh_only(kind, kernels):
+    function, arguments = training_step((1024, 72), "bfloat16", "relu")
+    mesh = support.mesh(kind)
+
+    def shard(a):
+        return S(a.shape, a.dtype, sharding=jax.NamedSharding(mesh, jax.P(*["data"][: a.ndim - 1])))
+
+    with jax.set_mesh(mesh):
+        text = lower_for_cuda(function, jax.tree.map(shard, arguments))
+    assert text.count("custom_call @mosaic_gpu") == kernels
+
+
+def test_padding_a_short_wide_input_takes_little_memory():
+    text = lower_for_cuda(*training_step((3, 50257), "float32", None))
+    assert max(int(rows) for rows in re.findall(r"tensor<(\d+)x50\d\d\dxf32>", text)) == 8
 
 
 def test_it_lowers_with_x64_on():

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -68,6 +69,25 @@ def test_dtypes_are_flaxs(nnx, pair, x_dtype, dtype, param_dtype):
         for layer in pair(dtype=dtype, param_dtype=param_dtype)
     )
     chex.assert_trees_all_equal_shapes_and_dtypes(got, want)
+
+
+def test_float64_input_keeps_the_dtypes_that_a_scan_carries(nnx, ours):
+    with jax.enable_x64(True):
+        layer, y = nnx.scan(lambda layer, x: (layer, layer(x)))(ours(debias=True), np.float64(X))
+    assert (y.dtype, layer.mean.dtype) == ("float64", "float32")
+
+
+def test_a_model_cast_to_bfloat16_returns_bfloat16(nnx, ours):
+    layer = ours(use_running_average=True)
+    nnx.update(layer, jax.tree.map(lambda v: v.astype(jnp.bfloat16), nnx.state(layer)))
+    assert layer(X.astype(jnp.bfloat16)).dtype == jnp.bfloat16
+
+
+def test_a_users_own_weight_is_left_alone(nnx, ours):
+    layer = ours()
+    layer.weight = nnx.Param(jnp.full(4, 0.5))
+    layer(X)
+    np.testing.assert_array_equal(layer.weight[...], 0.5)
 
 
 def test_bfloat16_inference_does_not_round_the_statistics(ours):

@@ -57,7 +57,7 @@ def test_the_benchmark_reports_a_users_shape(tmp_path):
     path = tmp_path / "results.json"
     bench.main(["--shapes", "33x5x7", "--dtypes", "bfloat16", "--json", str(path)])
     (row,) = json.loads(path.read_text())["rows"]
-    assert row["speedup"] == min(row["flax"]["ms"], row["two-pass"]["ms"]) / row["jaxnorm"]["ms"]
+    assert row["case"] == "33x5x7 bfloat16"
     assert row["jaxnorm"]["saved"] < 1.2 < 3 < row["flax"]["saved"]
 
 

@@ -69,6 +69,23 @@ def test_equal_weights_stay_accurate_over_many_steps():
     assert_close(stats.mean, want, roundings=np.sqrt(len(xs)))
 
 
+@pytest.mark.parametrize("momentum", [0.99, 0.999, 0.9999, None])
+def test_the_average_of_a_constant_does_not_drift(momentum):
+    x = column(*[1000.1] * 7)
+    stats, _ = jax.lax.scan(
+        lambda stats, _: (run(stats, [x], momentum=momentum), None),
+        RunningStats.init(1),
+        length=5000,
+    )
+    np.testing.assert_array_equal(batch_norm(x, stats, training=False)[0], 0)
+
+
+def test_fields_may_be_lists_and_the_weight_one_number():
+    want = run(RunningStats.init(3), batches(2))
+    for stats in (RunningStats([0] * 3, [1] * 3, [0] * 3, 0), RunningStats([0] * 3, [1] * 3, 0)):
+        chex.assert_trees_all_equal(run(stats, batches(2)), want)
+
+
 def test_a_moving_average_can_follow_equal_weights():
     xs = batches(6)
     averaged = run(RunningStats.init(3), xs[:5], momentum=None)

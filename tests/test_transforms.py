@@ -167,6 +167,15 @@ def test_named_vmap_over_single_examples_is_the_whole_batch(impl):
     support.assert_steps_close(got, oracle.step(*arrays, activation="relu"))
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_export_with_a_symbolic_batch(masked):
+    def function(x):
+        return grad(layer(mask=x > 0 if masked else None))(x, *ARGS[1:3], x)
+
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 3, 4"), "float32")
+    assert_trees_close(jax.export.export(jax.jit(function))(x).call(ARGS[0]), function(ARGS[0]))
+
+
 def test_mapped_masks_have_their_own_statistics():
     x, scale, bias, _ = ARGS
     masks = np.stack([MASK, ~MASK])

@@ -30,8 +30,7 @@ class MosaicGpu:
         if 0 in matrix.shape:
             return whole_array.sum_rows(fn, tiles, vectors, row_axes)
         parts = kernels.sum_rows(matrix.job(fn, tiles, vectors, self.interpret))
-        shape = [1 if axis in row_axes else size for axis, size in enumerate(matrix.shape)]
-        return tuple(part.reshape(-1, matrix.channels).sum(0).reshape(shape) for part in parts)
+        return tuple(map(matrix.total, parts))
 
     def map_rows(
         self, fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes
@@ -78,22 +77,31 @@ class _Matrix:
     def channels(self) -> int:
         return math.prod(self.shape) // self.rows
 
-    def job(self, fn: TileFunction, tiles: Any, vectors: Any, interpret: bool) -> kernels.Job:
+    @property
+    def folded(self) -> tuple[int, int]:
         fold = rows_to_fold(self.rows, self.channels)
-        rows, width = self.rows // fold, fold * self.channels
+        return self.rows // fold, fold * self.channels
+
+    def job(self, fn: TileFunction, tiles: Any, vectors: Any, interpret: bool) -> kernels.Job:
+        rows, width = self.folded
         itemsize = max(tile.dtype.itemsize for tile in jax.tree.leaves(tiles))
-        tiling = Tiling.choose(width, itemsize)
+        tiling, more_rows, more_columns = Tiling.choose(rows, width, itemsize)
 
         def flat(tile: Array) -> Array:
             tile = jnp.broadcast_to(tile, self.shape).transpose(self.order).reshape(rows, width)
-            # Loads have no mask, so there must be a whole tile to load.
-            return jnp.pad(tile, ((0, max(tiling.rows - rows, 0)), (0, 0)))
+            return jnp.pad(tile, ((0, more_rows), (0, more_columns)))
 
-        tiles = jax.tree.map(flat, tiles)
-        vectors = jax.tree.map(lambda vector: jnp.tile(vector.ravel(), fold), vectors)
+        def repeated(vector: Array) -> Array:
+            return jnp.pad(jnp.tile(vector.ravel(), width // self.channels), (0, more_columns))
+
+        tiles, vectors = jax.tree.map(flat, tiles), jax.tree.map(repeated, vectors)
         return kernels.Job(fn, tiles, vectors, rows, tiling, interpret)
 
+    def total(self, partial_sums: Array) -> Array:
+        sums = partial_sums[:, : self.folded[1]].reshape(-1, self.channels).sum(0)
+        return sums.reshape([1 if i in self.row_axes else n for i, n in enumerate(self.shape)])
+
     def restore(self, result: Array) -> Array:
-        rows = math.prod(self.shape) // result.shape[1]
-        moved = result[:rows].reshape([self.shape[axis] for axis in self.order])
+        rows, width = self.folded
+        moved = result[:rows, :width].reshape([self.shape[axis] for axis in self.order])
         return jnp.moveaxis(moved, range(len(self.shape)), self.order)

@@ -45,6 +45,11 @@ class Job(NamedTuple):
     def strips(self) -> int:
         return self.shape[1] // self.tiling.columns
 
+    def result_types(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        return jax.eval_shape(
+            lambda: self.fn(self.tiles, jax.tree.map(jnp.atleast_2d, self.vectors))
+        )
+
 
 def sum_rows(job: Job) -> tuple[Array, ...]:
     """For each result of `job.fn`, one row of partial sums for each range of rows."""
@@ -54,7 +59,7 @@ def sum_rows(job: Job) -> tuple[Array, ...]:
     ragged = ranges * steps * unroll * tiling.rows != job.rows
     # Mosaic cannot sum vectors of 8 across warps, so the totals are reloaded 4 wide.
     narrow = tiling._replace(vector=min(tiling.vector, 4))
-    results = jax.eval_shape(lambda: job.fn(job.tiles, job.vectors))
+    results = job.result_types()
 
     def jaxnorm_sum_rows(block: _Block, scratch: Any) -> None:
         def add_tiles(step: Array, totals: list[Array]) -> list[Array]:
@@ -103,8 +108,7 @@ def map_rows(job: Job) -> tuple[Array, ...]:
         last_steps = pl.cdiv(height, chunk) - (ranges - 1) * steps
         _loop(steps + (block.range + 1) // ranges * (last_steps - steps), map_chunk, None)
 
-    outputs = jax.eval_shape(lambda: job.fn(job.tiles, job.vectors))
-    return _launch(jaxnorm_map_rows, job, ranges, outputs, [])
+    return _launch(jaxnorm_map_rows, job, ranges, job.result_types(), [])
 
 
 def _split_rows(job: Job, chunks: int) -> tuple[int, int]:

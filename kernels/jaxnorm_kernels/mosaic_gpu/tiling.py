@@ -25,10 +25,16 @@ class Tiling(NamedTuple):
     vector: int
 
     @classmethod
-    def choose(cls, width: int, itemsize: int) -> "Tiling":
+    def choose(cls, rows: int, width: int, itemsize: int) -> tuple["Tiling", int, int]:
+        """A tiling for the matrix, and the rows and columns of padding that it needs."""
         # Columns that divide the width keep every access aligned, which no check would report.
-        columns = math.gcd(width, _COLUMNS)
-        return cls(columns, min(columns, _ACCESS_BYTES // itemsize))
+        columns, vector = math.gcd(width, _COLUMNS), _ACCESS_BYTES // itemsize
+        tiling = cls(columns, min(columns, vector))
+        if rows >= tiling.rows:
+            return tiling, 0, 0
+        # Loads have no mask, so there must be a whole tile. The widest needs the fewest rows.
+        tiling = cls(_COLUMNS, vector)
+        return tiling, max(tiling.rows - rows, 0), -width % _COLUMNS
 
     @property
     def rows(self) -> int:
