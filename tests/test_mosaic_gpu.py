@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import math
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -135,8 +136,33 @@ def test_each_row_is_summed_once_and_mapped(rows, channels, dtype):
     np.testing.assert_array_equal(backend.sum_rows(*arguments)[0][0], want.sum(0))
 
 
+@settings(max_examples=8)
+@given(st.integers(33, 400), st.sampled_from([64, 128]))
+def test_no_two_blocks_write_the_same_place(rows, channels):
+    """The interpreter runs blocks in turn and misses most races between them.
+
+    Here each block writes its own number. If the order of the blocks changes nothing, then no
+    place is written by two.
+    """
+    from jaxnorm_kernels.mosaic_gpu import MosaicGpu, kernels
+
+    def owners(reverse):
+        number, axis_index = [0], jax.lax.axis_index
+
+        def block_number(name):
+            index = axis_index(name)
+            number[0] = jax.lax.axis_size(name) - 1 - index if reverse else index
+            return number[0]
+
+        with mock.patch.object(kernels.lax, "axis_index", block_number):
+            return MosaicGpu(interpret=True).map_rows(lambda t, _: (t + number[0],), x, None, (0,))
+
+    x = jax.device_put(np.zeros((rows, channels), np.float32), jax.devices("cpu")[0])
+    np.testing.assert_array_equal(owners(False), owners(True))
+
+
 def test_the_interpreter_would_report_a_race(monkeypatch, capsys):
-    """Every kernel test checks for races. This shows that the check can fail."""
+    """The kernel tests check for reports of races. This shows that the check can fail."""
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
     from jaxnorm_kernels.mosaic_gpu import MosaicGpu, kernels

@@ -155,6 +155,9 @@ def _launch(
         block = _Block(job, jax.tree.unflatten(tree, refs[: len(inputs)]), refs[len(inputs) : end])
         body(block, *refs[end:])
 
+    # The interpreter resets the clocks of all devices when one ends a block, so with several
+    # devices it reports blocks as racing with themselves.
+    one_device = jax.sharding.get_abstract_mesh().size <= 1
     results = plgpu.kernel(
         kernel,
         out_type=tuple(jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs),
@@ -163,7 +166,7 @@ def _launch(
         grid_names=("block",),
         kernel_name=body.__name__,
         compiler_params=plgpu.CompilerParams(),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if job.interpret else None,
+        interpret=plgpu.InterpretGPUParams(detect_races=one_device) if job.interpret else None,
     )(*inputs)
     # Under shard_map, plgpu.kernel types its results as equal on all devices.
     varying = tuple(jax.typeof(inputs[0]).manual_axis_type.varying)
