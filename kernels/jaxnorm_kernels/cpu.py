@@ -53,11 +53,10 @@ def sum_rows(fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes) -> tupl
 
 
 def _outer_row_axes(shape: tuple[int, ...], row_axes: Axes) -> Axes:
-    """The largest run of adjacent row axes, leaving out a run that ends the shape."""
-    groups = itertools.groupby(range(len(shape)), lambda axis: axis in row_axes)
+    """The largest run of adjacent row axes, but for the last axis, along which loops vectorize."""
+    groups = itertools.groupby(range(len(shape) - 1), lambda axis: axis in row_axes)
     runs = [tuple(run) for is_rows, run in groups if is_rows]
-    outer = [run for run in runs if run[-1] != len(shape) - 1]
-    return max(outer, key=lambda run: math.prod(shape[axis] for axis in run), default=())
+    return max(runs, key=lambda run: math.prod(shape[axis] for axis in run), default=())
 
 
 def _sum_blocks(fn: TileFunction, tiles: Any, vectors: Any) -> tuple[list[Array], int]:
