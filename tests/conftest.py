@@ -18,6 +18,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+NEEDS = ["kernel", "nnx"]
 
 
 def pytest_addoption(parser):
@@ -25,8 +26,8 @@ def pytest_addoption(parser):
         "--require",
         action="append",
         default=[],
-        choices=["kernel", "nnx"],
-        help="fail, instead of skipping, the tests with this marker",
+        choices=NEEDS,
+        help="fail, instead of skipping, the tests that need only what is required",
     )
 
 
@@ -43,7 +44,8 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and any(map(item.get_closest_marker, item.config.getoption("require"))):
+    needs = set(filter(item.get_closest_marker, NEEDS))
+    if report.skipped and needs and needs <= set(item.config.getoption("require")):
         report.outcome, report.longrepr = "failed", f"required, but {report.longrepr[-1]}"
     return report
 
