@@ -13,12 +13,12 @@ from jaxnorm_kernels.per_shard import PerShard
 def choose(spec: Spec, x: Any, platform: str | None, *, partitioned: bool) -> Plan:
     """Picks the plan for an `x` of the given type.
 
-    `platform` is "cpu", "cuda" or None, which is any other. `partitioned` means that the program
+    `platform` is "cpu", "cuda", "tpu" or None, which is any other. `partitioned` means that the program
     is one for several devices, which XLA will split among them.
     """
     backend: Backend
-    if spec.implementation == "mosaic_gpu":
-        backend = _mosaic_gpu(x, platform, spec.interpret)
+    if spec.implementation != "xla":
+        backend = _kernels(spec, x, platform)
     else:
         backend = cpu if platform == "cpu" else whole_array
     mesh = x.sharding.mesh
@@ -33,23 +33,30 @@ def _is_symbolic(x: Any) -> bool:
     return any(map(jax.export.is_symbolic_dim, x.shape))
 
 
-def _mosaic_gpu(x: Any, platform: str | None, interpret: bool) -> Backend:
-    if jax.__version_info__ < (0, 11, 2):
+def _kernels(spec: Spec, x: Any, platform: str | None) -> Backend:
+    name = spec.implementation
+    wanted, device = ("cuda", "an NVIDIA GPU") if name == "mosaic_gpu" else ("tpu", "a TPU")
+    if name == "mosaic_gpu" and jax.__version_info__ < (0, 11, 2):
         raise ImportError(
             'implementation="mosaic_gpu" needs JAX 0.11.2 or newer (and so Python 3.12+), but '
             f'JAX {jax.__version__} is installed. Upgrade JAX or use implementation="xla".'
         )
-    if platform != "cuda" and not interpret:
+    if platform != wanted and not spec.interpret:
         raise ValueError(
-            'implementation="mosaic_gpu" needs an NVIDIA GPU, but this call is being compiled for '
+            f'implementation="{name}" needs {device}, but this call is being compiled for '
             f'{platform or "another accelerator"}. Use implementation="xla", or interpret=True '
             "to check the kernel on a CPU."
         )
     if _is_symbolic(x):
         raise ValueError(
-            f'implementation="mosaic_gpu" needs fixed sizes, but x has shape {x.shape}. Use '
+            f'implementation="{name}" needs fixed sizes, but x has shape {x.shape}. Use '
             'implementation="xla".'
         )
-    from jaxnorm_kernels.mosaic_gpu import MosaicGpu  # late, because it imports Pallas
+    # These imports are late, because they load Pallas.
+    if name == "mosaic_tpu":
+        from jaxnorm_kernels.mosaic_tpu import MosaicTpu
 
-    return MosaicGpu(interpret)
+        return MosaicTpu(spec.interpret)
+    from jaxnorm_kernels.mosaic_gpu import MosaicGpu
+
+    return MosaicGpu(spec.interpret)

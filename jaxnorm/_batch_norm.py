@@ -149,10 +149,10 @@ def normalize_batch(
         stats = RunningStats(*map(jnp.asarray, stats))
     check_choice("activation", activation, ACTIVATIONS)
     check_choice("implementation", implementation, get_args(Implementation))
-    if check_flag("interpret", interpret) and implementation != "mosaic_gpu":
+    if check_flag("interpret", interpret) and implementation not in ("mosaic_gpu", "mosaic_tpu"):
         raise ValueError(
-            'interpret=True needs implementation="mosaic_gpu", the one that has kernels to '
-            f"interpret, but got implementation={implementation!r}."
+            'interpret=True needs implementation="mosaic_gpu" or "mosaic_tpu", which have kernels '
+            f"to interpret, but got implementation={implementation!r}."
         )
     epsilon = check_scalar("epsilon", epsilon, math.inf, "must be finite and not negative")
     if momentum is not None:

@@ -12,7 +12,7 @@ from jaxnorm._activations import ActivationName
 from jaxnorm._pool import Pool
 from jaxnorm_kernels import Axes
 
-Implementation = Literal["reference", "xla", "mosaic_gpu"]
+Implementation = Literal["reference", "xla", "mosaic_gpu", "mosaic_tpu"]
 
 
 class Operands(NamedTuple):

@@ -72,7 +72,7 @@ def _define(name: str, maths: Callable[..., Any]) -> Primitive:
     primitive.def_effectful_abstract_eval(infer_types)
     ad.primitive_jvps[primitive] = functools.partial(_jvp_by_autodiff, portable)
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
-    for platform in (None, "cpu", "cuda"):
+    for platform in (None, "cpu", "cuda", "tpu"):
         mlir.register_lowering(primitive, functools.partial(lower, platform), platform)
     return primitive
 
