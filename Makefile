@@ -11,8 +11,9 @@ comma := ,
 demo: $(VENV)/demo/ready
 	$(VENV)/demo/bin/python examples/digits.py $(ARGS)
 
-bench: $(VENV)/demo/ready
-	$(VENV)/demo/bin/python -m bench $(ARGS)
+# To add PyTorch as a peer: $(VENV)/bench/bin/pip install torch
+bench: $(VENV)/bench/ready
+	$(VENV)/bench/bin/python -m bench $(ARGS)
 
 # Two workers, which take GPU memory only as they need it.
 test: $(VENV)/test/ready
@@ -31,13 +32,13 @@ define install
 	$(@D)/bin/pip install --quiet --no-compile '$(JAX)' -e '.[$(1)]'
 endef
 
-$(VENV)/demo/ready: pyproject.toml $(VENV)/choices
-	$(call install,demo)
+$(VENV)/demo/ready $(VENV)/bench/ready: $(VENV)/%/ready: pyproject.toml $(VENV)/choices
+	$(call install,$*)
 	touch $@
 
 # The CUDA plugin, which must match jaxlib, compiles the kernels even without a GPU.
 $(VENV)/test/ready: pyproject.toml $(VENV)/choices
-	$(call install,demo$(comma)test)
+	$(call install,bench$(comma)demo$(comma)test)
 	version=$$($(@D)/bin/python -c 'import jaxlib; print(jaxlib.__version__)') && \
 	where='sys_platform == "linux" and python_version >= "3.12"' && \
 	$(@D)/bin/pip install --quiet "jax-cuda13-plugin==$$version; $$where" "nvidia-cuda-nvcc; $$where"

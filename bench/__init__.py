@@ -1,1 +1,1 @@
-"""Benchmarks of jaxnorm beside Flax. Run them with `python -m bench`."""
+"""Benchmarks of jaxnorm beside Flax and PyTorch. Run them with `python -m bench`."""

@@ -1,66 +1,98 @@
-"""Times rival functions side by side."""
+"""Times rivals side by side, whatever their framework."""
 
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import numpy as np
+from bench.cases import Arrays
 
-_ROUNDS = 5
-_SECONDS_PER_TURN = 0.06
-_FEWEST_CALLS_PER_TURN = 3
+ROUNDS = 5
+SECONDS_PER_TURN = 0.08
+_LONG_CALL_SECONDS = 0.25
+_IDLE_CALLS_PER_TURN = 10
+
+
+class Runner(NamedTuple):
+    """A rival that is compiled and ready."""
+
+    values: Callable[[], Arrays]
+    """The results for the first input set, from the program that is timed."""
+    run: Callable[[], object]
+    """Does `steps` steps and waits for them."""
+    idle: Callable[[], object] | None = None
+    """A call like `run` with next to no work in it, whose time is taken off."""
+    steps: int = 1
+    compile_s: float | None = None
+    peak_bytes: int | None = None
 
 
 class Timing(NamedTuple):
+    """All figures are for one step."""
+
     ms: float
-    """The median."""
+    """The median, less `dispatch_ms`."""
     spread: float
-    """The interquartile range, as a share of the median."""
-    first_call_s: float
-    """Tracing and compiling, with one run."""
+    """The interquartile range, as a share of `ms`."""
+    samples: int
+    dispatch_ms: float
+    compile_s: float | None
+    """Tracing, lowering and compiling."""
+    peak_bytes: int | None
+    """Results and temporaries, without the inputs."""
 
 
-def race(rivals: Mapping[str, Callable[..., Any]], arguments: tuple[Any, ...]) -> dict[str, Timing]:
-    """Checks that the rivals agree, then lets them take turns, so that noise hits all alike."""
-    first_calls, results = {}, {}
-    for name, function in rivals.items():
-        first_calls[name], results[name] = _call(function, arguments)
-    _check_agreement(results)
-    results.clear()
-
-    times: dict[str, list[float]] = {name: [] for name in rivals}
-    for _ in range(_ROUNDS):
-        for name, function in rivals.items():
-            _call(function, arguments)  # this one pays for the last rival's use of the heap
-            turn: list[float] = []
-            while len(turn) < _FEWEST_CALLS_PER_TURN or sum(turn) < _SECONDS_PER_TURN:
-                turn.append(_call(function, arguments)[0])
-            times[name] += turn
+def take_turns(runners: Mapping[str, Runner]) -> dict[str, Timing]:
+    """Gives every rival several short turns, so that the machine's drift hits all alike."""
+    busy: dict[str, list[float]] = {name: [] for name in runners}
+    idle: dict[str, list[float]] = {name: [] for name in runners}
+    for _ in range(ROUNDS):
+        for name, runner in runners.items():
+            _wait_for_quiet()
+            busy[name] += _turn(runner.run)
+            if runner.idle:
+                idle[name] += [_seconds(runner.idle) for _ in range(_IDLE_CALLS_PER_TURN)]
 
     timings = {}
-    for name, seconds in times.items():
-        low, median, high = statistics.quantiles(seconds, n=4)
-        timings[name] = Timing(1e3 * median, (high - low) / median, first_calls[name])
+    for name, runner in runners.items():
+        low, median, high = statistics.quantiles(busy[name], n=4, method="inclusive")
+        dispatch = statistics.median(idle[name] or [0.0])
+        # Noise must not make a time negative. Such a figure shows itself by its spread.
+        net = max(median - dispatch, median / 100)
+        to_ms = 1e3 / runner.steps
+        timings[name] = Timing(
+            net * to_ms,
+            (high - low) / net,
+            len(busy[name]),
+            dispatch * to_ms,
+            runner.compile_s,
+            runner.peak_bytes,
+        )
     return timings
 
 
-def _call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[float, Any]:
+def _turn(run: Callable[[], object]) -> list[float]:
+    # The first call wakes the threads and pays for the last rival's use of the heap.
+    first = _seconds(run)
+    if first > _LONG_CALL_SECONDS:
+        return [first]
+    times: list[float] = []
+    while len(times) < 2 or sum(times) < SECONDS_PER_TURN:
+        times.append(_seconds(run))
+    return times
+
+
+def _seconds(call: Callable[[], object]) -> float:
     start = time.perf_counter()
-    result = jax.block_until_ready(function(*arguments))
-    return time.perf_counter() - start, result
+    call()
+    return time.perf_counter() - start
 
 
-def _check_agreement(results: Mapping[str, Any]) -> None:
-    (first, expected), *others = results.items()
-    half = any(leaf.dtype.itemsize == 2 for leaf in jax.tree.leaves(expected))
-    # A ReLU input within rounding of 0 may fall on either side, which shows in the gradients as
-    # about the square root of the rounding error.
-    limit = np.sqrt(2.0**-8 if half else 2.0**-16)
-    for name, result in others:
-        for got, want in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True):
-            got, want = np.asarray(got, np.float32), np.asarray(want, np.float32)
-            error = np.linalg.norm(got - want) / np.linalg.norm(want)
-            if not error <= limit:
-                raise AssertionError(f"{name} differs from {first} by {error:.1e} (relative).")
+def _wait_for_quiet() -> None:
+    """Sleeps until this process uses no core, as OpenMP's threads spin on after PyTorch's turn."""
+    nap = 0.01  # the kernel counts a running thread's time only at its ticks
+    for _ in range(30):
+        before = time.process_time()
+        time.sleep(nap)
+        if time.process_time() - before < nap / 5:
+            return

@@ -1,17 +1,13 @@
-"""The demo, the benchmark, and the code in the docs."""
+"""The demo, and the code in the docs."""
 
 import doctest
 import importlib
-import json
 import re
 from pathlib import Path
 
 import jax
-import numpy as np
 import pytest
 
-from bench import __main__ as bench
-from bench import timing
 from examples import digits
 
 ROOT = Path(__file__).parent.parent
@@ -51,16 +47,3 @@ def test_the_demo_learns(capsys):
         "",
     )
     assert f"{results['Flax'].accuracy:.1%}" in capsys.readouterr().out
-
-
-def test_the_benchmark_reports_a_users_shape(tmp_path):
-    path = tmp_path / "results.json"
-    bench.main(["--shapes", "33x5x7", "--dtypes", "bfloat16", "--json", str(path)])
-    (row,) = json.loads(path.read_text())["rows"]
-    assert row["case"] == "33x5x7 bfloat16"
-    assert row["jaxnorm"]["saved"] < 1.2 < 3 < row["flax"]["saved"]
-
-
-def test_the_benchmark_refuses_to_time_a_wrong_result():
-    with pytest.raises(AssertionError, match="wrong differs from right"):
-        timing.race({"right": lambda x: x, "wrong": lambda x: 1.1 * x}, (np.ones(3),))

@@ -1,0 +1,90 @@
+"""The command line."""
+
+import argparse
+import importlib.util
+import math
+import re
+from pathlib import Path
+from typing import get_args
+
+from bench.cases import FORMS, MODES, Case
+from bench.race import PEERS, TORCH
+from bench.suites import SUITES
+from jaxnorm._operands import Implementation
+
+_GPU_RUN_SECONDS = 480
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    """It starts no device, so that the parity check can have the GPU first."""
+    parser = argparse.ArgumentParser(
+        prog="python -m bench",
+        description="Times jaxnorm's BatchNorm beside its peers, on JAX's default device.",
+    )
+    add = parser.add_argument
+    add(
+        "--suite",
+        choices=SUITES,
+        help="ResNet-50's layers (the default); MLP, odd, NCHW, masked, tiny and huge input; a "
+        "conv-BN-ReLU block and a ResNet-50 step; or the function, Linen and NNX with and without "
+        "jit, Python's dispatch included",
+    )
+    add("--shapes", nargs="+", type=_shape, metavar="32x56x56x64", help="your own shapes")
+    add("--axis", type=int, help="the channel axis of --shapes (default: the last)")
+    add("--masked", action="store_true", help="mask out a fifth of the positions of --shapes")
+    add("--batches", nargs="+", type=_positive, help="for the resnet and models suites")
+    add("--dtypes", nargs="+", choices=["bfloat16", "float16", "float32"])
+    add("--forms", nargs="+", choices=FORMS, help="default: relu")
+    add("--modes", nargs="+", choices=MODES, help="default: step, which is forward and backward")
+    add("--peers", nargs="+", choices=PEERS, help="default: all, but on a CPU not torch-compile")
+    add("--implementations", nargs="+", choices=["default", *get_args(Implementation)])
+    add("--deadline", type=_positive, metavar="SECONDS", help="end the run within this time")
+    add(
+        "--gpu-run",
+        action="store_true",
+        help=f"check parity, then time the most telling cases for up to {_GPU_RUN_SECONDS} seconds",
+    )
+    add("--json", type=Path, help="default: in bench/results/. The plot goes beside it")
+    args = parser.parse_args(argv)
+
+    def refuse(what: str, *options: str) -> None:
+        for option in options:
+            if getattr(args, option):
+                parser.error(f"--{option} does not apply to {what}")
+
+    if args.gpu_run:
+        refuse("--gpu-run", "suite", "shapes", "batches", "dtypes", "forms", "modes")
+        args.deadline = args.deadline or _GPU_RUN_SECONDS
+    args.suite = args.suite or ("shapes" if args.shapes else "resnet")
+    if args.suite == "models":
+        refuse("the models suite", "shapes", "forms", "modes")
+    elif args.suite == "resnet":
+        refuse("the resnet suite", "shapes")
+    else:
+        refuse(f"the {args.suite} suite", "batches")
+    if not args.shapes and (args.masked or args.axis is not None):
+        parser.error("--axis and --masked need --shapes")
+    axis = -1 if args.axis is None else args.axis
+    for shape in args.shapes or []:
+        if not -len(shape) <= axis < len(shape):
+            parser.error(f"--axis {axis} is out of range for the shape {shape}")
+        if math.prod(shape) == shape[axis]:
+            parser.error(f"the shape {shape} has only one value for each channel")
+    args.shapes = [Case(shape, axis=axis, masked=args.masked) for shape in args.shapes or []]
+    if set(args.peers or []) & set(TORCH) and not importlib.util.find_spec("torch"):
+        parser.error("--peers names PyTorch, which is not installed")
+    if args.json and (args.json.suffix != ".json" or args.json.is_dir()):
+        parser.error("--json needs the name of a file that ends in .json")
+    return args
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9][0-9]*(x[1-9][0-9]*)+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not two or more positive sizes, like 256x64")
+    return tuple(map(int, text.split("x")))
+
+
+def _positive(text: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)

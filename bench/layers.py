@@ -1,0 +1,114 @@
+"""One BatchNorm in JAX, through each library and interface."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+import jaxnorm
+import jaxnorm.linen
+from bench.cases import MOMENTUM, Arrays, Case
+
+Step = Callable[[Arrays], Arrays]
+# Returns the output and the new running statistics.
+_Layer = Callable[[Arrays], tuple[Array, Arrays]]
+
+
+def step(case: Case, *, ours: bool, **options: Any) -> Step:
+    """The case's work, by jaxnorm or by Flax. `options` go to the function or the layer."""
+    if case.subject == "nnx":
+        layer = _nnx(case, ours, options)
+    elif ours and case.subject != "linen":
+        layer = functools.partial(_function, case, options)
+    else:
+        layer = _linen(case, ours, options)
+
+    def run(inputs: Arrays) -> Arrays:
+        if case.mode != "step":
+            y, stats = layer(inputs)
+            return {"y": y, **stats} if case.training else {"y": y}
+        varied = {k: inputs[k] for k in ("x", "scale", "bias", "residual") if k in inputs}
+        y, backward, stats = jax.vjp(lambda new: layer(inputs | new), varied, has_aux=True)
+        (gradients,) = backward(inputs["dy"])
+        return {"y": y, **stats} | {f"d{name}": value for name, value in gradients.items()}
+
+    return run
+
+
+def copy(inputs: Arrays) -> Arrays:
+    """One read and one write of `x`. It flips the bits, or XLA would hand back the same buffer."""
+    x = inputs["x"]
+    return {"y": ~lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")}
+
+
+def _activation(case: Case) -> Any:
+    return None if case.form == "plain" else "relu"
+
+
+def _function(case: Case, options: dict[str, Any], inputs: Arrays) -> tuple[Array, Arrays]:
+    y, new = jaxnorm.batch_norm(
+        inputs["x"],
+        jaxnorm.RunningStats(inputs["mean"], inputs["var"]),
+        inputs["scale"],
+        inputs["bias"],
+        training=case.training,
+        axis=case.axis,
+        momentum=MOMENTUM,
+        mask=inputs.get("mask"),
+        residual=inputs.get("residual"),
+        activation=_activation(case),
+        **options,
+    )
+    return y, {"mean": new.mean, "var": new.var}
+
+
+def _construct(case: Case, ours: bool, layer_class: Any, options: dict[str, Any]) -> Any:
+    return layer_class(
+        use_running_average=not case.training,
+        axis=case.axis,
+        momentum=MOMENTUM,
+        dtype=jnp.dtype(case.dtype),
+        **options | ({"activation": _activation(case)} if ours else {}),
+    )
+
+
+def _call(case: Case, ours: bool, module: Any, inputs: Arrays) -> Array:
+    if ours:
+        return module(inputs["x"], mask=inputs.get("mask"), residual=inputs.get("residual"))
+    y = module(inputs["x"], mask=inputs.get("mask"))
+    if case.form == "add_relu":
+        y += inputs["residual"]
+    return y if case.form == "plain" else nn.relu(y)
+
+
+def _linen(case: Case, ours: bool, options: dict[str, Any]) -> _Layer:
+    module = _construct(case, ours, (jaxnorm.linen if ours else nn).BatchNorm, options)
+
+    def layer(inputs: Arrays) -> tuple[Array, Arrays]:
+        variables = {
+            "params": {name: inputs[name] for name in ("scale", "bias")},
+            "batch_stats": {name: inputs[name] for name in ("mean", "var")},
+        }
+        call = functools.partial(_call, case, ours)
+        y, new = nn.apply(call, module, mutable=["batch_stats"])(variables, inputs)
+        return y, dict(new["batch_stats"])
+
+    return layer
+
+
+def _nnx(case: Case, ours: bool, options: dict[str, Any]) -> _Layer:
+    from flax import nnx  # late, because it does not import on every JAX
+
+    options = options | {"num_features": case.channels, "rngs": nnx.Rngs(0)}
+    graph, _ = nnx.split(_construct(case, ours, (jaxnorm.nnx if ours else nnx).BatchNorm, options))
+
+    def layer(inputs: Arrays) -> tuple[Array, Arrays]:
+        module = nnx.merge(graph, {name: inputs[name] for name in ("scale", "bias", "mean", "var")})
+        y = _call(case, ours, module, inputs)
+        return y, {"mean": module.mean[...], "var": module.var[...]}
+
+    return layer

@@ -1,0 +1,64 @@
+"""What the benchmark runs on."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import re
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import jax
+
+# JAX does not report a GPU's L2 cache. An H100's is 50 MiB.
+_ASSUMED_CACHE_BYTES = 2**26
+_SETTINGS = ("MALLOC_", "GLIBC_TUNABLES", "LD_PRELOAD", "OMP_", "GOMP_", "XLA_")
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def cache_bytes() -> int:
+    """The size of the last-level cache, summed over the groups of cores that have one each."""
+    folders = Path("/sys/devices/system/cpu").glob("cpu*/cache/index3") if on_cpu() else []
+    caches = {(f / "shared_cpu_list").read_text(): (f / "size").read_text() for f in folders}
+    return sum(1024 * int(size.strip("K\n")) for size in caches.values()) or _ASSUMED_CACHE_BYTES
+
+
+def describe() -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for name in ("jaxnorm", "jax", "jaxlib", "flax", "torch"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return {
+        "device": jax.devices()[0].device_kind,
+        "cpu": _cpu_model(),
+        "cpu_cores": os.cpu_count(),
+        "cache_bytes": cache_bytes(),
+        "versions": versions,
+        "commit": _commit(),
+        "environment": {k: v for k, v in os.environ.items() if k.startswith(_SETTINGS)},
+    }
+
+
+def _cpu_model() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    return found[1] if found else platform.machine()
+
+
+def _commit() -> str | None:
+    def git(*arguments: str) -> str:
+        root = Path(__file__).parent.parent
+        return subprocess.check_output(
+            ["git", *arguments], cwd=root, text=True, stderr=subprocess.DEVNULL
+        ).strip()
+
+    try:
+        # The results of an earlier run do not make the code dirty.
+        changes = git("status", "--porcelain", "--untracked-files=no", ":!bench/results")
+        return git("rev-parse", "--short", "HEAD") + "-dirty" * bool(changes)
+    except (OSError, subprocess.CalledProcessError):
+        return None

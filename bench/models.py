@@ -1,0 +1,115 @@
+"""BatchNorm among its neighbours, where an opaque kernel can lose what XLA would fuse."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+import jaxnorm.linen
+from bench.cases import MOMENTUM, Arrays, Case
+from bench.layers import Step
+
+# Bottleneck blocks in each stage, and channels in the first.
+STAGES = (3, 4, 6, 3)
+WIDTH = 64
+_CLASSES = 1000
+_OPTIMIZER = optax.sgd(0.1, momentum=0.9)
+
+
+class Net(nn.Module):
+    """ResNet v1.5, or one conv-BN-ReLU block."""
+
+    block_only: bool
+    norm: Callable[..., Array]
+    dtype: Any
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        def unit(x: Array, features: int, size: int, stride: int = 1, **fused: Any) -> Array:
+            conv = nn.Conv(features, (size, size), stride, use_bias=False, dtype=self.dtype)
+            return self.norm(conv(x), **fused)
+
+        if self.block_only:
+            return unit(x, x.shape[-1], 3)
+        x = nn.max_pool(unit(x, WIDTH, 7, 2), (3, 3), (2, 2), "SAME")
+        for stage, blocks in enumerate(STAGES):
+            width = WIDTH << stage
+            for block in range(blocks):
+                stride = 2 if stage and not block else 1
+                shortcut = x if block else unit(x, 4 * width, 1, stride, relu=False)
+                x = unit(unit(x, width, 1), width, 3, stride)
+                x = unit(x, 4 * width, 1, residual=shortcut)
+        return nn.Dense(_CLASSES, dtype=self.dtype)(x.mean((1, 2))).astype(jnp.float32)
+
+
+def _net(case: Case, ours: bool, options: dict[str, Any]) -> Net:
+    options = options | {"use_running_average": False, "momentum": MOMENTUM, "dtype": case.dtype}
+
+    def norm(x: Array, relu: bool = True, residual: Array | None = None) -> Array:
+        if ours:
+            layer = jaxnorm.linen.BatchNorm(activation="relu" if relu else None, **options)
+            return layer(x, residual=residual)
+        y = nn.BatchNorm(**options)(x)
+        y = y if residual is None else y + residual
+        return nn.relu(y) if relu else y
+
+    return Net(case.subject == "block", norm, case.dtype)
+
+
+def step(case: Case, *, ours: bool, **options: Any) -> Step:
+    """The block's forward and backward passes, or the ResNet's whole training step."""
+    apply = functools.partial(_net(case, ours, options).apply, mutable=["batch_stats"])
+
+    def block(inputs: Arrays) -> Arrays:
+        def forward(params: Any, x: Array) -> Any:
+            return apply(inputs["variables"] | {"params": params}, x)
+
+        params = inputs["variables"]["params"]
+        y, backward, stats = jax.vjp(forward, params, inputs["x"], has_aux=True)
+        return {"y": y, "stats": stats, "gradients": backward(inputs["dy"])}
+
+    def resnet(inputs: Arrays) -> Arrays:
+        def objective(params: Any) -> tuple[Array, Any]:
+            logits, stats = apply(inputs["variables"] | {"params": params}, inputs["x"])
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits, inputs["labels"])
+            return losses.mean(), stats
+
+        params = inputs["variables"]["params"]
+        (loss, stats), gradients = jax.value_and_grad(objective, has_aux=True)(params)
+        updates, state = _OPTIMIZER.update(gradients, inputs["optimizer"])
+        params = optax.apply_updates(params, updates)
+        return {"loss": loss, "stats": stats, "params": params, "optimizer": state}
+
+    return block if case.subject == "block" else resnet
+
+
+def inputs(case: Case, count: int) -> list[Arrays]:
+    """`count` random batches, with one set of variables."""
+    rng = np.random.default_rng(0)
+
+    def batch() -> np.ndarray:
+        return rng.standard_normal(case.shape, np.float32).astype(jnp.dtype(case.dtype))
+
+    # Filled in by NumPy, because compiling the initializers takes as long as compiling the step.
+    def fill(path: Any, leaf: Any) -> np.ndarray:
+        if path[-1].key == "kernel":
+            fan_in = leaf.size // leaf.shape[-1]
+            return rng.standard_normal(leaf.shape, np.float32) / fan_in**0.5
+        return rng.uniform(0.5, 1.0, leaf.shape).astype(np.float32)
+
+    types = jax.eval_shape(_net(case, False, {}).init, jax.random.key(0), batch())
+    shared = {"variables": jax.tree.map_with_path(fill, types)}
+    if case.subject == "block":
+        shared = jax.device_put(shared)
+        return [shared | jax.device_put({"x": batch(), "dy": batch()}) for _ in range(count)]
+    state = jax.eval_shape(_OPTIMIZER.init, types["params"])
+    shared["optimizer"] = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), state)
+    shared["labels"] = rng.integers(_CLASSES, size=case.shape[0])
+    shared = jax.device_put(shared)
+    return [shared | {"x": jax.device_put(batch())} for _ in range(count)]

@@ -1,0 +1,117 @@
+"""Checks and times implementations of jaxnorm, and their peers, on one case."""
+
+import functools
+import gc
+import importlib.util
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bench import jax_runner, layers, machine, method
+from bench.cases import INTERFACES, MODELS, Arrays, Case, layer_inputs
+from bench.method import Method
+from bench.timing import Runner, Timing, take_turns
+
+FLAX = ("flax", "flax-two-pass")
+TORCH = ("torch", "torch-compile")
+PEERS = (*FLAX, *TORCH, "copy")
+
+
+class Result(NamedTuple):
+    case: Case
+    method: Method
+    timings: dict[str, Timing]
+    failures: dict[str, str]
+    """Why a rival was not timed: it raised an error, or its values were wrong."""
+
+
+def race(
+    case: Case, implementations: Mapping[str, Any], peers: Collection[str] = ("flax", "copy")
+) -> Result:
+    """Races named values of `implementation`, and those of `peers` that can do the same work.
+
+    Values are checked against the first rival that runs, and peers go first.
+    """
+    if clashes := set(implementations) & set(PEERS):
+        raise ValueError(f"{sorted(clashes)} name peers, so they cannot name implementations.")
+    gc.collect()  # frees the last case's buffers
+    how = method.choose(case)
+    if case.subject in MODELS:
+        from bench import models  # late, because only this needs optax
+
+        sets, make = models.inputs(case, how.sets), models.step
+    else:
+        sets, make = layer_inputs(case, how.sets), layers.step
+
+    def prepare(name: str) -> Runner:
+        if name in TORCH:
+            from bench import torch_runner
+
+            return torch_runner.prepare(case, sets, how.laps, compiled=name == "torch-compile")
+        if name == "copy":
+            return jax_runner.jitted(layers.copy, sets, how.laps)
+        if name in FLAX:
+            step = make(case, ours=False, use_fast_variance=name == "flax")
+        else:
+            step = make(case, ours=True, implementation=implementations[name])
+        if case.eager:
+            return jax_runner.eager(step, sets)
+        return jax_runner.jitted(step, sets, how.laps, with_dispatch=case.subject in INTERFACES)
+
+    runners: dict[str, Runner] = {}
+    failures = {}
+    expected: tuple[str, Arrays] | None = None
+    for name in [*(p for p in PEERS if p in peers and _takes_part(p, case, how)), *implementations]:
+        try:
+            runner = prepare(name)
+            if name != "copy" and expected:
+                check(runner.values(), *expected, case.dtype)
+            elif name != "copy":
+                expected = name, runner.values()
+            runners[name] = runner
+        except Exception as error:  # one rival's failure must not cost the rest of the run
+            failures[name] = f"{type(error).__name__}: {error}"[:500]
+    del expected
+    return Result(case, how, take_turns(runners), failures)
+
+
+def check(got: Arrays, source: str, expected: Arrays, dtype: str) -> None:
+    # A ReLU input within rounding of 0 may fall on either side, which shows in the gradients as
+    # about the square root of the rounding error.
+    limit = 2.0**-4 if jnp.dtype(dtype).itemsize == 2 else 2.0**-8
+    for name, error in _errors(got, expected).items():
+        if not float(error) <= limit:
+            raise ValueError(f"{name} differs from {source}'s by {error:.1e} (relative).")
+
+
+@jax.jit
+def _errors(got: Arrays, expected: Arrays) -> dict[str, Array]:
+    def flat(tree: Any) -> Array:
+        return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree)], dtype=jnp.float32)
+
+    norm = jnp.linalg.norm
+    pairs = {name: (flat(got[name]), flat(want)) for name, want in expected.items()}
+    return {name: norm(a - b) / (norm(b) + 1e-30) for name, (a, b) in pairs.items()}
+
+
+def _takes_part(peer: str, case: Case, how: Method) -> bool:
+    if peer in FLAX:
+        return peer == "flax" or case.training  # inference computes no variance
+    if peer == "copy":
+        return case.subject == "layer"
+    # PyTorch has no masked BatchNorm, and on a CPU no way to loop without Python.
+    can_be_timed = not (how.laps and machine.on_cpu())
+    return case.subject == "layer" and not case.masked and can_be_timed and has_torch()
+
+
+@functools.cache
+def has_torch() -> bool:
+    """Whether PyTorch is installed, and can use the device that JAX uses."""
+    if not importlib.util.find_spec("torch"):
+        return False
+    import torch
+
+    return machine.on_cpu() or (jax.default_backend() == "gpu" and torch.cuda.is_available())

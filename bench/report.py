@@ -1,0 +1,99 @@
+"""The table, the JSON file and the plot."""
+
+import importlib.util
+import json
+import threading
+from pathlib import Path
+from typing import Any
+
+from bench import machine, summary
+from bench.race import Result
+from bench.suites import SUITES
+
+
+class Report:
+    """Prints and saves each result at once, so that a run that is cut short loses nothing."""
+
+    def __init__(self, path: Path, command: str) -> None:
+        self.path = path
+        self.header = machine.describe() | {"command": command, "complete": False}
+        """Saved at the top of the file."""
+        self.rows: list[tuple[str, Result]] = []
+        self._lock = threading.Lock()  # the deadline finishes the report from another thread
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._save()
+        print(", ".join(f"{key} {self.header[key]}" for key in ("device", "versions", "commit")))
+
+    def add(self, section: str, result: Result) -> None:
+        """Records a result. It counts towards the means and the plot if `section` is a suite."""
+        with self._lock:
+            self.rows.append((section, result))
+            self._save()
+            print(_table(result), flush=True)
+
+    def finish(self, *, complete: bool) -> None:
+        with self._lock:
+            self.header["complete"] = complete
+            self._save()
+            print("\nGeometric means (number of cases)" + ", cut short" * (not complete))
+            for group, dtypes in summary.means(self.compared()).items():
+                print(group)
+                for dtype in sorted(dtypes, key="all".__eq__):
+                    cells = [
+                        f"{_ratio(label, figure['mean'])} ({figure['cases']})"
+                        for label, figure in dtypes[dtype].items()
+                    ]
+                    print(f"  {dtype:9}", ", ".join(cells))
+            print(f"Wrote {self.path}")
+            self._plot()
+
+    def compared(self) -> list[tuple[str, Result]]:
+        return [row for row in self.rows if row[0] in SUITES]
+
+    def _plot(self) -> None:
+        results = [result for _, result in self.compared() if summary.ratios(result)]
+        if not importlib.util.find_spec("matplotlib"):
+            print("The plot needs matplotlib: pip install -e '.[bench]'", flush=True)
+        elif results:
+            from bench import plot
+
+            plot.draw(results, self.header, self.path.with_suffix(".png"))
+            print(f"Wrote {self.path.with_suffix('.png')}", flush=True)
+
+    def _save(self) -> None:
+        """One line for each row, which keeps the file short and its diffs readable."""
+        fields = self.header | {"means": summary.means(self.compared())}
+        lines = [f'"{key}":{_json(value)}' for key, value in fields.items()]
+        lines.append('"rows":[\n' + ",\n".join(_json(_row(*row)) for row in self.rows) + "\n]")
+        draft = self.path.with_suffix(".tmp")
+        draft.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        draft.replace(self.path)
+
+
+def _row(section: str, result: Result) -> dict[str, Any]:
+    row = {"section": section, "case": str(result.case), **result.method._asdict()}
+    row["timings"] = {name: timing._asdict() for name, timing in result.timings.items()}
+    row["ratios"] = summary.ratios(result)
+    return row | ({"failures": result.failures} if result.failures else {})
+
+
+def _json(value: Any) -> str:
+    rounded = json.loads(json.dumps(value), parse_float=lambda text: float(f"{float(text):.4g}"))
+    return json.dumps(rounded, separators=(",", ":"))
+
+
+def _ratio(label: str, ratio: float) -> str:
+    return f"{ratio:.0%} of copy" if label == summary.COPY_SHARE else f"{ratio:.2f}x {label}"
+
+
+def _table(result: Result) -> str:
+    lines = [f"{result.case}" + " (fits in the cache)" * (not result.method.cold)]
+    ratios = summary.ratios(result)
+    for name, timing in result.timings.items():
+        compiling = "" if timing.compile_s is None else f"compile {timing.compile_s:5.2f} s"
+        peak = "" if timing.peak_bytes is None else f"peak {timing.peak_bytes / 2**20:7.1f} MiB"
+        gains = ", ".join(_ratio(*item) for item in ratios.get(name, {}).items())
+        line = f"  {name:18} {timing.ms:10.4f} ms ±{timing.spread / 2:<4.0%} {compiling:15}"
+        lines.append(f"{line}  {peak:16}  {gains}".rstrip())
+    lines += [f"  {name:18} FAILED: {reason}" for name, reason in result.failures.items()]
+    return "\n".join(lines)

@@ -1,0 +1,55 @@
+"""Speed-ups and their geometric means."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from bench.race import FLAX, PEERS, TORCH, Result
+
+BASELINES = {
+    "Flax": FLAX,
+    "PyTorch": ("torch",),
+    "torch.compile": ("torch-compile",),
+    "fastest": (*FLAX, *TORCH),
+}
+COPY_SHARE = "copy share"
+
+
+def ratios(result: Result) -> dict[str, dict[str, float]]:
+    """For each implementation, its speed-up on each baseline and its share of copy bandwidth."""
+    times = {name: timing.ms for name, timing in result.timings.items()}
+    baselines = {
+        label: min(found)
+        for label, peers in BASELINES.items()
+        if (found := [times[peer] for peer in peers if peer in times])
+    }
+    if "copy" in times:  # which makes two passes
+        baselines[COPY_SHARE] = times["copy"] * result.case.passes / 2
+    return {
+        name: {label: baseline / ms for label, baseline in baselines.items()}
+        for name, ms in times.items()
+        if name not in PEERS
+    }
+
+
+def means(rows: Iterable[tuple[str, Result]]) -> dict[str, dict[str, Any]]:
+    """Geometric means and their case counts, by kind of work and implementation, then by dtype."""
+    groups: Any = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    for suite, result in rows:
+        case = result.case
+        work = suite if case.subject == "layer" else case.subject + " eager" * case.eager
+        for name, figures in ratios(result).items():
+            for dtype in ("all", case.dtype):
+                for label, ratio in figures.items():
+                    groups[f"{name}, {work} {case.form} {case.mode}"][dtype][label].append(ratio)
+    return {
+        group: {
+            dtype: {
+                label: {"mean": statistics.geometric_mean(values), "cases": len(values)}
+                for label, values in figures.items()
+            }
+            for dtype, figures in dtypes.items()
+        }
+        for group, dtypes in groups.items()
+    }

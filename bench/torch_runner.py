@@ -1,0 +1,125 @@
+"""One BatchNorm in PyTorch, on the very buffers that JAX reads, ready to be timed."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+
+from bench.cases import MOMENTUM, Arrays, Case, layer_inputs
+from bench.layers import Step
+from bench.timing import Runner
+
+
+def prepare(case: Case, sets: list[Arrays], laps: int, *, compiled: bool) -> Runner:
+    """One step for each call, or with `laps`, that many replays of a CUDA graph of all the sets."""
+    forward: Any = _forward
+    if compiled:
+        torch.compiler.reset()  # or it would fall back to eager after a few shapes
+        forward = torch.compile(forward, fullgraph=True, dynamic=False)
+    step = _step(case, forward)
+    tensors = [_to_torch(case, inputs) for inputs in sets]
+    start = time.perf_counter()
+    step(tensors[0])
+    compile_s = time.perf_counter() - start if compiled else None
+    runner = _graphed(step, tensors, laps) if laps else _called(case, step, tensors)
+
+    def values() -> Arrays:
+        for name in ("mean", "var"):  # earlier calls have updated them in place
+            tensors[0][name].copy_(torch.from_dlpack(sets[0][name]))
+        results = {name: _to_jax(case, value) for name, value in runner.values().items()}
+        if case.training:  # PyTorch tracks the unbiased variance
+            kept, count = MOMENTUM * sets[0]["var"], math.prod(case.shape) // case.channels
+            results["var"] = kept + (results["var"] - kept) * (1 - 1 / count)
+        return results
+
+    return runner._replace(values=values, compile_s=compile_s)
+
+
+def _forward(inputs: Arrays, training: bool, form: str) -> Any:
+    operands = [inputs[name] for name in ("x", "mean", "var", "scale", "bias")]
+    x, mean, var, scale, bias = operands
+    y = torch.nn.functional.batch_norm(x, mean, var, scale, bias, training, 1 - MOMENTUM)
+    if form == "add_relu":
+        y += inputs["residual"]
+    return y if form == "plain" else y.relu_()
+
+
+def _step(case: Case, forward: Callable[..., Any]) -> Step:
+    def step(inputs: Arrays) -> Arrays:
+        y = forward(inputs, case.training, case.form)
+        results = {"y": y.detach()}
+        if case.training:
+            results |= {"mean": inputs["mean"], "var": inputs["var"]}
+        if case.mode == "step":
+            varied = {f"d{name}": value for name, value in inputs.items() if value.requires_grad}
+            gradients = torch.autograd.grad(y, list(varied.values()), inputs["dy"])
+            results |= zip(varied, gradients, strict=True)
+        return results
+
+    return step
+
+
+def _called(case: Case, step: Step, tensors: list[Arrays]) -> Runner:
+    least = case._replace(shape=(2,) * len(case.shape))
+    minimal = _to_torch(least, layer_inputs(least, 1)[0])
+    step(minimal)
+    turns = itertools.cycle(tensors)
+    return Runner(lambda: step(tensors[0]), lambda: step(next(turns)), lambda: step(minimal))
+
+
+def _graphed(step: Step, tensors: list[Arrays], laps: int) -> Runner:
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step(tensors[0])
+    peak_bytes = torch.cuda.max_memory_allocated() - before
+
+    # Capture needs a warm-up on a stream other than the default one.
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step(tensors[0])
+    graph = torch.cuda.CUDAGraph()
+    # JAX's threads may call CUDA meanwhile, which the default mode takes for an error.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        results = [step(inputs) for inputs in tensors]
+
+    def run(laps: int = laps) -> Arrays:
+        for _ in range(laps):
+            graph.replay()
+        torch.cuda.synchronize()
+        return results[0]
+
+    return Runner(lambda: run(1), run, lambda: run(0), laps * len(tensors), peak_bytes=peak_bytes)
+
+
+def _is_nhwc(case: Case) -> bool:
+    return len(case.shape) == 4 and case.axis % 4 == 3
+
+
+def _to_torch(case: Case, inputs: Arrays) -> Arrays:
+    """Views with the channels on axis 1. For NHWC, that is PyTorch's channels-last format."""
+    axis = case.axis % len(case.shape)
+    tensors = {}
+    for name, array in inputs.items():
+        tensor = torch.from_dlpack(array)
+        if name in ("mean", "var"):
+            tensor = tensor.clone()
+        elif tensor.ndim > 1 and _is_nhwc(case):
+            tensor = tensor.permute(0, 3, 1, 2)
+        elif tensor.ndim > 1:
+            tensor = tensor.view(-1, *case.shape[axis:])
+        varied = case.mode == "step" and name in ("x", "scale", "bias", "residual")
+        tensors[name] = tensor.detach().requires_grad_(varied)
+    return tensors
+
+
+def _to_jax(case: Case, tensor: Any) -> Any:
+    if tensor.ndim > 1:
+        tensor = (tensor.permute(0, 2, 3, 1) if _is_nhwc(case) else tensor).reshape(case.shape)
+    return jnp.from_dlpack(tensor.contiguous())
