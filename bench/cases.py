@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
 FORMS = ("plain", "relu", "add_relu")
 MODES = ("forward", "step", "inference")
 INTERFACES = ("function", "linen", "nnx")
 MODELS = ("block", "resnet50")
 MOMENTUM = 0.9
+# Large inputs repeat this many random numbers. It is prime, so that no two channels are alike.
+_DRAWS = 1_000_003
 
 # Named inputs or results. Each value is an array or a pytree of them.
 Arrays = dict[str, Any]
@@ -56,23 +58,21 @@ class Case(NamedTuple):
 
 def layer_inputs(case: Case, count: int) -> list[Arrays]:
     """`count` sets of random inputs that share no buffer."""
-    draw = jax.jit(lambda seed: _draw(case, jax.random.key(seed, impl="rbg")))
-    return jax.block_until_ready([draw(seed) for seed in range(count)])
-
-
-def _draw(case: Case, key: Array) -> Arrays:
-    keys = jax.random.split(key, 5)
-    x, noise, residual = (jax.random.normal(key, case.shape) for key in keys[:3])
-    scale, bias, mean, var = jax.random.uniform(keys[3], (4, case.channels)) + 0.5
-    inputs = {"x": (1.5 * x + 0.5).astype(case.dtype), "scale": scale, "bias": bias - 1}
-    inputs |= {"mean": mean, "var": var}
+    rng = np.random.default_rng(0)
+    shape = (count, *case.shape)
+    x, noise, residual = rng.standard_normal((3, min(math.prod(shape), _DRAWS)), np.float32)
+    draws = {"x": 1.5 * x + 0.5}
     if case.mode == "step":
         # Tied to x, or the gradient through the statistics would be too small to check.
-        inputs["dy"] = (noise + 0.5 * x + 0.5).astype(case.dtype)
+        draws["dy"] = noise + 0.5 * x + 0.5
     if case.form == "add_relu":
-        inputs["residual"] = residual.astype(case.dtype)
+        draws["residual"] = residual
+    stacks = {name: np.resize(a.astype(jnp.dtype(case.dtype)), shape) for name, a in draws.items()}
+    scale, bias, mean, var = rng.random((4, count, case.channels), np.float32) + 0.5
+    stacks |= {"scale": scale, "bias": bias - 1, "mean": mean, "var": var}
     if case.masked:
-        shape = list(case.shape)
-        shape[case.axis] = 1
-        inputs["mask"] = jax.random.bernoulli(keys[4], 0.8, shape)
-    return inputs
+        positions = list(case.shape)
+        positions[case.axis] = 1
+        stacks["mask"] = rng.random((count, *positions)) < 0.8
+    sets = [{name: jnp.array(stack[i]) for name, stack in stacks.items()} for i in range(count)]
+    return jax.block_until_ready(sets)

@@ -13,6 +13,9 @@ from bench.cases import Arrays
 from bench.layers import Step
 from bench.timing import Runner
 
+# These would compile a step in a loop differently from a step on its own.
+_LOOP_PASSES = "while-loop-invariant-code-motion,small-while-loop-hoisting"
+
 
 def eager(step: Step, sets: list[Arrays]) -> Runner:
     turns = itertools.cycle(sets)
@@ -58,7 +61,7 @@ def loop(step: Step, laps: int) -> Any:
         # A fixed count, or a GPU would report to the host after every lap.
         return lax.fori_loop(0, laps, lap, spent)
 
-    return jax.jit(run, donate_argnums=1)
+    return jax.jit(run, donate_argnums=1, compiler_options={"xla_disable_hlo_passes": _LOOP_PASSES})
 
 
 def _looped(step: Step, sets: list[Arrays], laps: int, result_types: Arrays) -> Runner:
@@ -71,15 +74,13 @@ def _looped(step: Step, sets: list[Arrays], laps: int, result_types: Arrays) -> 
         state = compiled(sets, state)
         return jax.block_until_ready(state)[1]
 
-    return Runner(lambda: run()[0], run, _idle(state, sets), steps=laps * len(sets))
+    return Runner(
+        lambda: run()[0], run, _idle((0, len(sets) * [result_types]), sets), steps=laps * len(sets)
+    )
 
 
 def _idle(results: Any, inputs: Any) -> Callable[[], object]:
     """A call that takes the same inputs and gives as many results, all of them empty."""
-    structure = jax.tree.structure(results)
-    empty = jax.jit(
-        lambda _: structure.unflatten(jnp.zeros(0) for _ in range(structure.num_leaves)),
-        keep_unused=True,
-    )
+    empty = jax.jit(lambda _: jax.tree.map(lambda _: jnp.zeros(0), results), keep_unused=True)
     compiled = empty.lower(inputs).compile()
     return lambda: jax.block_until_ready(compiled(inputs))

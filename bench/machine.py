@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import subprocess
+import time
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,15 @@ def cache_bytes() -> int:
     folders = Path("/sys/devices/system/cpu").glob("cpu*/cache/index3") if on_cpu() else []
     caches = {(f / "shared_cpu_list").read_text(): (f / "size").read_text() for f in folders}
     return sum(1024 * int(size.strip("K\n")) for size in caches.values()) or _ASSUMED_CACHE_BYTES
+
+
+def others_cpu_seconds() -> float:
+    """A clock that advances as other programs compute. It stands still except on Linux."""
+    stat = Path("/proc/stat")
+    if not stat.exists():
+        return 0.0
+    user, nice, system = map(int, stat.read_text().split()[1:4])
+    return (user + nice + system) / os.sysconf("SC_CLK_TCK") - time.process_time()
 
 
 def describe() -> dict[str, Any]:

@@ -110,6 +110,7 @@ def inputs(case: Case, count: int) -> list[Arrays]:
         return [shared | jax.device_put({"x": batch(), "dy": batch()}) for _ in range(count)]
     state = jax.eval_shape(_OPTIMIZER.init, types["params"])
     shared["optimizer"] = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), state)
-    shared["labels"] = rng.integers(_CLASSES, size=case.shape[0])
+    # Few classes, or the examples' gradients would cancel and leave only rounding to check.
+    shared["labels"] = rng.integers(2, size=case.shape[0])
     shared = jax.device_put(shared)
     return [shared | {"x": jax.device_put(batch())} for _ in range(count)]

@@ -40,7 +40,9 @@ def draw(results: list[Result], header: dict[str, Any], path: Path) -> None:
     axes.set_xlim(min(low, 0.45), max(high, 2.2))
     axes.xaxis.set_major_locator(LogLocator(base=2))
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_xlabel(f"Time relative to {ours}, which wins right of the line (bars: spread)")
+    axes.set_xlabel(
+        f"Time ÷ {ours}'s time: right of the line is slower than {ours} (bars: quartiles)"
+    )
     labels = [f"{result.case}  ({result.timings[ours].ms:.3g} ms)" for result in results]
     axes.set_yticks(range(len(results)), labels, fontsize=8)
     axes.set_ylim(len(results) - 0.5, -0.5)
@@ -49,5 +51,5 @@ def draw(results: list[Result], header: dict[str, Any], path: Path) -> None:
     if device == "cpu":
         device = f"{header['cpu']}, {header['cpu_cores']} cores"
     figure.suptitle(f"BatchNorm on {device}, JAX {header['versions']['jax']}")
-    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     figure.savefig(path, dpi=100)

@@ -3,15 +3,15 @@
 import functools
 import gc
 import importlib.util
+import time
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array
 
 from bench import jax_runner, layers, machine, method
 from bench.cases import INTERFACES, MODELS, Arrays, Case, layer_inputs
+from bench.check import check
 from bench.method import Method
 from bench.timing import Runner, Timing, take_turns
 
@@ -26,6 +26,8 @@ class Result(NamedTuple):
     timings: dict[str, Timing]
     failures: dict[str, str]
     """Why a rival was not timed: it raised an error, or its values were wrong."""
+    other_load: float
+    """The cores that other programs used meanwhile. OpenMP slows down many times over then."""
 
 
 def race(
@@ -68,33 +70,17 @@ def race(
         try:
             runner = prepare(name)
             if name != "copy" and expected:
-                check(runner.values(), *expected, case.dtype)
+                check(runner.values(), *expected, case)
             elif name != "copy":
                 expected = name, runner.values()
             runners[name] = runner
         except Exception as error:  # one rival's failure must not cost the rest of the run
             failures[name] = f"{type(error).__name__}: {error}"[:500]
     del expected
-    return Result(case, how, take_turns(runners), failures)
-
-
-def check(got: Arrays, source: str, expected: Arrays, dtype: str) -> None:
-    # A ReLU input within rounding of 0 may fall on either side, which shows in the gradients as
-    # about the square root of the rounding error.
-    limit = 2.0**-4 if jnp.dtype(dtype).itemsize == 2 else 2.0**-8
-    for name, error in _errors(got, expected).items():
-        if not float(error) <= limit:
-            raise ValueError(f"{name} differs from {source}'s by {error:.1e} (relative).")
-
-
-@jax.jit
-def _errors(got: Arrays, expected: Arrays) -> dict[str, Array]:
-    def flat(tree: Any) -> Array:
-        return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(tree)], dtype=jnp.float32)
-
-    norm = jnp.linalg.norm
-    pairs = {name: (flat(got[name]), flat(want)) for name, want in expected.items()}
-    return {name: norm(a - b) / (norm(b) + 1e-30) for name, (a, b) in pairs.items()}
+    start, others = time.monotonic(), machine.others_cpu_seconds()
+    timings = take_turns(runners)
+    load = (machine.others_cpu_seconds() - others) / max(time.monotonic() - start, 0.1)
+    return Result(case, how, timings, failures, max(0.0, round(load, 2)))
 
 
 def _takes_part(peer: str, case: Case, how: Method) -> bool:

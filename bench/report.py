@@ -16,13 +16,14 @@ class Report:
 
     def __init__(self, path: Path, command: str) -> None:
         self.path = path
-        self.header = machine.describe() | {"command": command, "complete": False}
+        self.header: dict[str, Any] = machine.describe() | {"command": command, "complete": False}
         """Saved at the top of the file."""
         self.rows: list[tuple[str, Result]] = []
         self._lock = threading.Lock()  # the deadline finishes the report from another thread
         path.parent.mkdir(parents=True, exist_ok=True)
         self._save()
-        print(", ".join(f"{key} {self.header[key]}" for key in ("device", "versions", "commit")))
+        facts = {key: self.header[key] for key in ("device", "commit")} | self.header["versions"]
+        print(", ".join(f"{key} {value}" for key, value in facts.items()))
 
     def add(self, section: str, result: Result) -> None:
         """Records a result. It counts towards the means and the plot if `section` is a suite."""
@@ -72,6 +73,7 @@ class Report:
 
 def _row(section: str, result: Result) -> dict[str, Any]:
     row = {"section": section, "case": str(result.case), **result.method._asdict()}
+    row["other_load"] = result.other_load
     row["timings"] = {name: timing._asdict() for name, timing in result.timings.items()}
     row["ratios"] = summary.ratios(result)
     return row | ({"failures": result.failures} if result.failures else {})
@@ -88,10 +90,12 @@ def _ratio(label: str, ratio: float) -> str:
 
 def _table(result: Result) -> str:
     lines = [f"{result.case}" + " (fits in the cache)" * (not result.method.cold)]
+    if result.other_load > 0.2:
+        lines[0] += f" (DISTURBED: other programs used {result.other_load:.1f} cores)"
     ratios = summary.ratios(result)
     for name, timing in result.timings.items():
         compiling = "" if timing.compile_s is None else f"compile {timing.compile_s:5.2f} s"
-        peak = "" if timing.peak_bytes is None else f"peak {timing.peak_bytes / 2**20:7.1f} MiB"
+        peak = "" if timing.peak_bytes is None else f"peak {timing.peak_bytes / 2**20:7.2f} MiB"
         gains = ", ".join(_ratio(*item) for item in ratios.get(name, {}).items())
         line = f"  {name:18} {timing.ms:10.4f} ms ±{timing.spread / 2:<4.0%} {compiling:15}"
         lines.append(f"{line}  {peak:16}  {gains}".rstrip())

@@ -56,7 +56,7 @@ def take_turns(runners: Mapping[str, Runner]) -> dict[str, Timing]:
     timings = {}
     for name, runner in runners.items():
         low, median, high = statistics.quantiles(busy[name], n=4, method="inclusive")
-        dispatch = statistics.median(idle[name] or [0.0])
+        dispatch = min(idle[name], default=0.0)  # the least, so that no stall is taken off
         # Noise must not make a time negative. Such a figure shows itself by its spread.
         net = max(median - dispatch, median / 100)
         to_ms = 1e3 / runner.steps

@@ -40,8 +40,8 @@ def prepare(case: Case, sets: list[Arrays], laps: int, *, compiled: bool) -> Run
 
 
 def _forward(inputs: Arrays, training: bool, form: str) -> Any:
-    operands = [inputs[name] for name in ("x", "mean", "var", "scale", "bias")]
-    x, mean, var, scale, bias = operands
+    x, mean, var, scale, bias = (inputs[name] for name in ("x", "mean", "var", "scale", "bias"))
+    # On a GPU this picks cuDNN, except for bfloat16 or a matrix, where PyTorch has its own kernels.
     y = torch.nn.functional.batch_norm(x, mean, var, scale, bias, training, 1 - MOMENTUM)
     if form == "add_relu":
         y += inputs["residual"]

@@ -1,0 +1,203 @@
+"""The benchmark's machinery. Nothing here depends on how fast anything runs."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bench import __main__ as bench
+from bench import arguments, jax_runner, layers, machine, method, models, suites, summary, timing
+from bench.cases import Case, layer_inputs
+from bench.deadline import Deadline
+from bench.race import PEERS, Result, has_torch, race
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(timing, "SECONDS_PER_TURN", 0)
+    monkeypatch.setattr(machine, "cache_bytes", lambda: 2**10)
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # the other tests need them
+
+
+def test_a_users_shape_is_reported(tmp_path, capsys):
+    path = tmp_path / "results.json"
+    options = "--shapes 33x5x7 --axis 1 --masked --dtypes bfloat16 --forms add_relu"
+    assert bench.main([*options.split(), "--json", str(path)]) == 0
+    report = json.loads(path.read_text())
+    (row,) = report["rows"]
+    assert row["case"] == "33x5x7 axis=1 masked bfloat16 add_relu step"
+    assert list(row["timings"]) == ["flax", "flax-two-pass", "copy", "jaxnorm"]
+    assert report["complete"] and report["versions"]["jax"] == jax.__version__
+    assert report["means"]["jaxnorm, shapes add_relu step"]["all"]["Flax"]["cases"] == 1
+    assert path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+    assert row["case"] in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((2, 16, 32, 64), "bfloat16", "add_relu"),
+        Case((4, 2**12, 2), "float32", "plain", "forward", axis=1),
+        Case((8, 64, 64), "float32", "relu", "inference"),
+    ],
+    ids=str,
+)
+def test_pytorch_does_the_same_work(case):
+    if not has_torch():
+        pytest.skip("needs PyTorch")
+    result = race(case, {}, ["flax", "torch"])
+    assert (list(result.timings), result.failures) == (["flax", "torch"], {})
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((2, 8, 8, 3), "float32", subject="resnet50"),
+        Case((2, 4, 4, 8), subject="block"),
+        Case((6, 4), mode="inference", subject="linen", eager=True),
+        pytest.param(Case((6, 4), mode="forward", subject="nnx"), marks=pytest.mark.nnx),
+    ],
+    ids=str,
+)
+def test_models_and_interfaces_agree_with_flax(case, monkeypatch):
+    monkeypatch.setattr(models, "STAGES", (1,))
+    monkeypatch.setattr(models, "WIDTH", 4)
+    result = race(case, {"ours": None}, set(PEERS) - {"flax-two-pass"})
+    assert (list(result.timings), result.failures) == (["flax", "ours"], {})
+
+
+def test_the_resnet_suite_has_the_models_layers():
+    shapes = []
+
+    def norm(x, **_):
+        shapes.append(x.shape)
+        return x
+
+    images = jax.ShapeDtypeStruct((1, 224, 224, 3), jnp.float32)
+    jax.eval_shape(models.Net(False, norm, jnp.float32).init, jax.random.key(0), images)
+    cases = suites.cases("resnet", True, batches=[1], dtypes=["float32"])
+    assert len(shapes) == 53
+    assert sorted(set(shapes)) == sorted(case.shape for case in cases)
+
+
+def test_wrong_and_broken_rivals_are_not_timed(monkeypatch):
+    def step(case, *, ours, implementation=1.0, **_):
+        return lambda inputs: {"y": inputs["x"] * implementation}
+
+    monkeypatch.setattr(layers, "step", step)
+    result = race(Case((4, 4)), {"off": 1.1, "nan": np.nan, "broken": "", "right": 1.0}, ["flax"])
+    assert list(result.timings) == ["flax", "right"]
+    assert list(result.failures) == ["off", "nan", "broken"]
+    assert "y differs from flax's" in result.failures["off"]
+
+
+@pytest.mark.parametrize("laps", [0, 3])
+def test_every_step_is_run_on_the_next_input(laps):
+    seen = []
+
+    def record(x):
+        seen.append(int(x))
+        return x
+
+    def step(inputs):  # pure, so XLA is free to drop or hoist it
+        return {"y": jax.pure_callback(record, inputs["x"], inputs["x"])}
+
+    runner = jax_runner.jitted(step, [{"x": jnp.int32(i)} for i in range(4)], laps)
+    for _ in range(12 // runner.steps):
+        runner.run()
+        runner.idle()
+    assert sorted(seen) == sorted(3 * [0, 1, 2, 3])
+
+
+def test_the_loop_holds_each_steps_kernels_and_no_copies():
+    sets = layer_inputs(Case((64, 24), "float32"), 3)
+    step = jax.jit(lambda inputs: {"y": jnp.sin(inputs["x"])})
+    spent = jnp.zeros((), int), [step(inputs) for inputs in sets]
+    text = jax_runner.loop(step, 5).lower(sets, spent).compile().as_text()
+    (body,) = re.findall(r"body=(%[\w.]+)", text)
+    kernels = re.compile(r"= f32\[64,24\]\S* (fusion|copy)\(")
+    in_body = kernels.findall(text.split(f"\n{body} ")[1].split("\n}")[0])
+    assert in_body == kernels.findall(text) == 3 * ["fusion"]
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_resnet_layers_never_fit_in_the_cache(on_cpu, monkeypatch):
+    monkeypatch.setattr(machine, "cache_bytes", lambda: 2**26)
+    monkeypatch.setattr(machine, "on_cpu", lambda: on_cpu)
+    for case in suites.cases("resnet", on_cpu):
+        how = method.choose(case)
+        assert how.cold and bool(how.laps) != on_cpu
+        assert 2**25 < how.sets * case.nbytes <= max(2**28, 2 * case.nbytes)
+
+
+def test_dispatch_is_taken_off_and_steps_are_counted(monkeypatch):
+    monkeypatch.setattr(timing, "_seconds", lambda call: call())
+    runner = timing.Runner(dict, run=lambda: 0.010, idle=lambda: 0.002, steps=4)
+    assert timing.take_turns({"a": runner})["a"].ms == pytest.approx(2)
+
+
+def test_means_compare_with_the_best_of_each_peer():
+    def row(dtype, **times):
+        timings = {k.replace("_", "-"): timing.Timing(v, 0, 1, 0, 0, 0) for k, v in times.items()}
+        return "resnet", Result(Case((2, 2), dtype), None, timings, {}, 0)
+
+    means = summary.means(
+        [
+            row("float32", ours=1, flax=3, flax_two_pass=2, torch=0.5, copy=0.125),
+            row("bfloat16", ours=1, flax=8, flax_two_pass=9),
+        ]
+    )["ours, resnet relu step"]
+    overall = {label: figure["mean"] for label, figure in means["all"].items()}
+    assert overall == pytest.approx({"Flax": 4, "PyTorch": 0.5, "fastest": 2, "copy share": 0.5})
+    assert means["bfloat16"]["Flax"] == {"mean": pytest.approx(8), "cases": 1}
+
+
+def test_a_failed_parity_check_stops_the_gpu_run(monkeypatch, tmp_path):
+    monkeypatch.setattr(bench, "PARITY_CHECK", [sys.executable, "-c", "raise SystemExit(1)"])
+    with pytest.raises(SystemExit, match="parity check failed"):
+        bench.main(["--gpu-run", "--json", str(tmp_path / "results.json")])
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_case_is_started_that_cannot_end(monkeypatch):
+    started = []
+    monkeypatch.setattr(time, "monotonic", lambda: 4.0 * len(started))
+    for item in Deadline(10).within("abcd"):
+        started.append(item)
+    assert started == ["a", "b"]
+
+
+def test_the_deadline_ends_a_stuck_run():
+    code = (
+        "import time; from bench.deadline import Deadline\n"
+        "with Deadline(0).enforced(lambda: print('saved') or 0): time.sleep(600)"
+    )
+    root = Path(__file__).parent.parent
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=root, timeout=60) == b"saved\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--shapes 4x0", "positive sizes"),
+        ("--shapes 4x4 --axis 2", "out of range"),
+        ("--shapes 1x4", "one value"),
+        ("--masked", "need --shapes"),
+        ("--batches 0", "positive whole number"),
+        ("--suite models --forms plain", "does not apply"),
+        ("--gpu-run --suite shapes", "does not apply"),
+        ("--json results.png", "ends in .json"),
+    ],
+)
+def test_bad_arguments_are_explained(options, message, capsys):
+    with pytest.raises(SystemExit):
+        arguments.parse(options.split())
+    assert message in capsys.readouterr().err
