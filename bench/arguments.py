@@ -38,7 +38,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--modes", nargs="+", choices=MODES, help="default: step, which is forward and backward")
     add("--peers", nargs="+", choices=PEERS, help="default: all, but on a CPU not torch-compile")
     add("--implementations", nargs="+", choices=["default", *get_args(Implementation)])
-    add("--deadline", type=_positive, metavar="SECONDS", help="end the run within this time")
+    add("--deadline", type=_positive, metavar="SECONDS", help="stop after about this long")
     add(
         "--gpu-run",
         action="store_true",
@@ -68,8 +68,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     for shape in args.shapes or []:
         if not -len(shape) <= axis < len(shape):
             parser.error(f"--axis {axis} is out of range for the shape {shape}")
-        if math.prod(shape) == shape[axis]:
-            parser.error(f"the shape {shape} has only one value for each channel")
+        if math.prod(shape) < 4 * shape[axis]:  # with fewer, the gradient is mostly rounding
+            parser.error(f"the shape {shape} needs at least 4 values for each channel")
     args.shapes = [Case(shape, axis=axis, masked=args.masked) for shape in args.shapes or []]
     if set(args.peers or []) & set(TORCH) and not importlib.util.find_spec("torch"):
         parser.error("--peers names PyTorch, which is not installed")

@@ -10,7 +10,7 @@ from bench.race import PEERS, Result
 
 _STYLES = {
     "flax": ("Flax", "#0072b2", "o"),
-    "flax-two-pass": ("Flax, two-pass variance", "#56b4e9", "s"),
+    "flax-two-pass": ("Flax, two-pass variance", "#56b4e9", "+"),
     "torch": ("PyTorch eager", "#d55e00", "D"),
     "torch-compile": ("torch.compile", "#e69f00", "^"),
     "copy": ("the bytes moved, at copy bandwidth", "#777777", "x"),
@@ -41,7 +41,7 @@ def draw(results: list[Result], header: dict[str, Any], path: Path) -> None:
     axes.xaxis.set_major_locator(LogLocator(base=2))
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_xlabel(
-        f"Time ÷ {ours}'s time: right of the line is slower than {ours} (bars: quartiles)"
+        f"Time ÷ {ours}'s time: right of the line is slower than {ours} (bars: spread)"
     )
     labels = [f"{result.case}  ({result.timings[ours].ms:.3g} ms)" for result in results]
     axes.set_yticks(range(len(results)), labels, fontsize=8)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from bench.cases import Arrays
 
 ROUNDS = 5
-SECONDS_PER_TURN = 0.08
-_LONG_CALL_SECONDS = 0.25
+SECONDS_PER_TURN = 0.06
+_LONG_CALL_SECONDS = 0.1
 _IDLE_CALLS_PER_TURN = 10
 
 

@@ -189,7 +189,7 @@ def test_the_deadline_ends_a_stuck_run():
     [
         ("--shapes 4x0", "positive sizes"),
         ("--shapes 4x4 --axis 2", "out of range"),
-        ("--shapes 1x4", "one value"),
+        ("--shapes 2x4", "at least 4 values"),
         ("--masked", "need --shapes"),
         ("--batches 0", "positive whole number"),
         ("--suite models --forms plain", "does not apply"),
