@@ -10,12 +10,13 @@ from jaxnorm._running_stats import RunningStats
 if TYPE_CHECKING:
     from jaxnorm import linen as linen
     from jaxnorm import nnx as nnx
+    from jaxnorm import testing as testing
 
 __all__ = ["RunningStats", "batch_norm"]
 
 
 def __getattr__(name: str) -> ModuleType:
-    # Flax is slow to import, and its NNX does not load on every JAX.
-    if name in ("linen", "nnx"):
+    # Flax is slow to import, and its NNX does not load on every JAX. Few programs need testing.
+    if name in ("linen", "nnx", "testing"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

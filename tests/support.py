@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jaxnorm
-import oracle
-
-# A result is a dozen operations and a sum or two away from its input.
-ROUNDINGS = 32
+from jaxnorm import _oracle as oracle
+from jaxnorm._tolerances import ROUNDINGS, tolerance
+from jaxnorm._trials import inputs as inputs
+from jaxnorm._trials import select as select
+from jaxnorm._trials import step, train
 
 
 def column(*values, dtype=np.float32):
@@ -16,46 +16,22 @@ def column(*values, dtype=np.float32):
     return np.array(values, dtype)[:, None]
 
 
-def inputs(shape, dtype="float32", *, axis=-1, residual=False, seed=0):
-    """Well-conditioned x, scale, bias, residual and dy. Some scales are negative."""
-    rng = np.random.default_rng(seed)
-    features = [shape[i] for i in sorted(np.atleast_1d(axis) % len(shape))]
-    x, shortcut, dy = rng.normal(size=(3, *shape))
-    scale, bias = rng.normal(size=(2, *features)).astype(jnp.promote_types(dtype, "float32"))
-    x, shortcut, dy = (v.astype(jnp.dtype(dtype)) for v in (2 * x + 3, shortcut, dy))
-    return x, 2 * scale, bias, shortcut if residual else None, dy
-
-
-def train(x, scale, bias, residual, **options):
-    """The output and the batch's own statistics, which replace fresh ones."""
-    stats = jaxnorm.RunningStats.init(jnp.shape(scale))
-    return jaxnorm.batch_norm(x, stats, scale, bias, training=True, residual=residual, **options)
-
-
-def step(function, x, scale, bias, residual, dy):
-    """Runs `function`, which is like `train`, forward and backward."""
-    y, backward, stats = jax.vjp(function, x, scale, bias, residual, has_aux=True)
-    return oracle.Step(y, stats.mean, stats.var, *backward(dy))
-
-
 def assert_close(got, want, *, size=None, roundings=ROUNDINGS, name=""):
     """Allows one rounding to the dtype of `got`, after arithmetic on values of the given size."""
-    stored, computed = jnp.finfo(got.dtype), jnp.finfo(jnp.promote_types(got.dtype, "float32"))
+    rounding = float(jnp.finfo(jnp.promote_types(got.dtype, "float32")).eps)
     want = np.asarray(want, np.float64)
     size = np.abs(want).max(initial=0) if size is None else size
     assert got.shape == want.shape, name
-    np.testing.assert_allclose(
-        np.asarray(got, np.float64),
-        want,
-        rtol=float(stored.eps),
-        atol=roundings * float(computed.eps) * size + float(stored.smallest_subnormal),
-        equal_nan=False,
-        err_msg=name,
-    )
+    allowed = tolerance(want, got.dtype, roundings * rounding * size)
+    shares = np.abs(np.asarray(got, np.float64) - want) / allowed
+    assert (shares <= 1).all(), f"{name} uses {shares.max():.3g} of its tolerance"
 
 
 def assert_steps_close(got, want, *, gain=1.0):
-    """`gain` is the size of the terms that cancel in dx, where that exceeds dx itself."""
+    """For well-conditioned `inputs`, which need none of `jaxnorm.testing`'s room for drift.
+
+    `gain` is the size of the terms that cancel in dx, where that exceeds dx itself.
+    """
     rows = want.y.size / max(want.mean.size, 1)
     floors = {"dx": gain, "dscale": np.sqrt(rows), "dbias": np.sqrt(rows)}
     for name, value, expected in zip(want._fields, got, want, strict=True):

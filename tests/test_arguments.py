@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import oracle
 import support
 from jaxnorm import RunningStats, batch_norm
+from jaxnorm import _oracle as oracle
 from support import assert_close, inputs
 
 BAD_ARGUMENTS = [
@@ -118,6 +118,7 @@ def test_no_feature_axes_normalizes_the_whole_array():
     assert stats.mean.shape == ()
 
 
+@pytest.mark.sampled
 def test_no_features(impl):
     assert batch_norm(np.ones((4, 0)), RunningStats.init(0), training=True, **impl)[0].shape == (
         4,
@@ -139,6 +140,7 @@ import sys, jax, jaxnorm
 assert not [name for name in sys.modules if name.startswith("flax") or ".pallas" in name]
 jax.config.update("jax_num_cpu_devices", 2)  # raises once a backend has started
 jaxnorm.linen.BatchNorm
-assert "flax.nnx" not in sys.modules
+assert "flax.nnx" not in sys.modules and "jaxnorm.testing" not in sys.modules
+jaxnorm.testing.compare
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -11,8 +11,8 @@ import pytest
 from jax import P
 
 import jaxnorm
-import oracle
 import support
+from jaxnorm import _oracle as oracle
 from support import assert_close, assert_steps_close, assert_trees_close, column, inputs, train
 
 ARRAYS = inputs((16, 5, 8), residual=True)
@@ -46,6 +46,7 @@ def collectives(compiled):
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.sampled("True")
 def test_shard_map_equals_one_device(mesh_impl, check_vma):
     options = {"activation": "relu", "check_vma": check_vma}
     function = synchronized(support.mesh(), MASK, **options, **mesh_impl)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from flax import serialization
 
-import oracle
+from jaxnorm import _oracle as oracle
 from jaxnorm.linen import BatchNorm
 from support import assert_close, assert_trees_close, column, inputs
 

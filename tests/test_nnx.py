@@ -11,7 +11,7 @@ import pytest
 from flax import serialization
 
 import jaxnorm
-import oracle
+from jaxnorm import _oracle as oracle
 from support import assert_close, assert_trees_close, column, inputs
 
 X, _, _, RESIDUAL, _ = inputs((6, 5, 4), residual=True)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxnorm
-import oracle
+from jaxnorm import _oracle as oracle
 from support import assert_close, assert_matches_oracle, inputs, train
 
 LAYOUTS = [
@@ -30,6 +30,7 @@ LAYOUTS = [
 
 
 @pytest.mark.parametrize(("shape", "axis", "dtype"), LAYOUTS, ids=str)
+@pytest.mark.sampled("(2, 33, 35, 3)", "(4, 3, 11, 2)")
 def test_layouts(impl, shape, axis, dtype):
     got = assert_matches_oracle(inputs(shape, dtype, axis=axis), impl, axis=axis, activation="relu")
     assert (got.y.dtype, got.dx.dtype) == (dtype, dtype)
@@ -46,6 +47,7 @@ def test_activation_after_residual(impl, activation):
     [((6, 9, 1), "bfloat16"), ((6, 9, 8), "float32"), ((9, 1), "float16"), ((8,), "float32")],
     ids=str,
 )
+@pytest.mark.sampled("(6, 9, 1)")
 def test_masked_nan_and_infinity_reach_nothing(impl, mask_shape, dtype):
     x, scale, bias, residual, dy = inputs((6, 9, 8), dtype, residual=True)
     rng = np.random.default_rng(1)
@@ -73,6 +75,7 @@ def test_float64(jnp_impl):
     assert {value.dtype for value in got} == {np.dtype("float64")}
 
 
+@pytest.mark.sampled
 def test_float32_stays_float32_with_x64_on(impl):
     with jax.enable_x64(True):
         arrays = inputs((37, 8), residual=True)

@@ -9,8 +9,8 @@ import pytest
 from jax import lax
 
 import jaxnorm
-import oracle
 import support
+from jaxnorm import _oracle as oracle
 from support import assert_close, assert_trees_close, inputs, train
 
 ARGS = inputs((8, 3, 4), residual=True)[:4]
@@ -184,6 +184,7 @@ def test_mapped_masks_have_their_own_statistics():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.sampled
 def test_backward_keeps_only_x_and_vectors(impl, dtype):
     x, scale, bias, *_ = inputs((64, 8), dtype)
     stats = jaxnorm.RunningStats.init(8)
