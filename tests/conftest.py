@@ -1,5 +1,6 @@
 import importlib
 import os
+import re
 
 import jax
 import pytest
@@ -29,6 +30,27 @@ def pytest_addoption(parser):
         choices=NEEDS,
         help="fail, instead of skipping, the tests that need only what is required",
     )
+    parser.addoption(
+        "--all-tpu",
+        action="store_true",
+        help="interpret the TPU kernel in every shared test, not only in those marked `sampled`",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Interpreting takes seconds for each test, so by default the TPU kernel gets a sample."""
+    everything = config.getoption("all_tpu") or jax.default_backend() == "tpu"
+
+    def is_left_out(item):
+        callspec, sample = getattr(item, "callspec", None), item.get_closest_marker("sampled")
+        if callspec is None or callspec.params.get("impl") != "mosaic_tpu":
+            return False
+        if re.search(r"\bfloat16", callspec.id):  # refused, as test_mosaic_tpu.py shows
+            return True
+        return not (everything or (sample and any(p in callspec.id for p in sample.args or [""])))
+
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 def pytest_runtest_setup(item):
@@ -52,25 +74,30 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(autouse=True)
 def no_races(request, capsys):
-    """JAX 0.11.2's interpreter reports a race only by printing it."""
+    """Before JAX 0.12, the interpreters report a race only by printing it."""
     yield
-    if request.node.get_closest_marker("kernel"):
+    if request.node.get_closest_marker("kernel") or request.node.get_closest_marker("tpu"):
         jax.effects_barrier()
         assert "RACE DETECTED" not in capsys.readouterr().out
 
 
-@pytest.fixture(params=["reference", "xla", pytest.param("mosaic_gpu", marks=pytest.mark.kernel)])
+@pytest.fixture(
+    params=[
+        "reference",
+        "xla",
+        pytest.param("mosaic_gpu", marks=pytest.mark.kernel),
+        pytest.param("mosaic_tpu", marks=pytest.mark.tpu),
+    ]
+)
 def impl(request):
-    """Arguments that select each implementation. The kernel runs on a GPU if there is one."""
-    interpret = request.param == "mosaic_gpu" and jax.default_backend() != "gpu"
-    return {"implementation": request.param, "interpret": interpret}
+    """Arguments that select each implementation. A kernel runs on its device if there is one."""
+    return support.select(request.param, jax.default_backend())
 
 
 @pytest.fixture
 def mesh_impl(impl):
     """As `impl`, for the four devices of `support.mesh`."""
-    on_gpus = support.devices()[0].platform == "gpu"
-    return impl | {"interpret": impl["implementation"] == "mosaic_gpu" and not on_gpus}
+    return support.select(impl["implementation"], support.devices()[0].platform)
 
 
 @pytest.fixture(params=["reference", "xla"])

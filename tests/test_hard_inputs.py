@@ -37,6 +37,7 @@ def first_step(x, **options):
     ],
     ids=lambda x: f"{x.dtype}{x.ravel().tolist()}",
 )
+@pytest.mark.sampled("float32")
 def test_offsets_and_ranges(impl, x):
     y, stats = first_step(x, **impl)
     assert_close(y, standard(x))
@@ -49,6 +50,7 @@ def test_gradients_on_a_large_offset(impl):
 
 
 @pytest.mark.parametrize(("rows", "masked"), [(7, False), (1111, False), (1111, True)])
+@pytest.mark.sampled("1111-False")
 def test_constant_channels_give_exactly_zero(impl, rows, masked):
     constants = np.float32([1000.1, -0.1, 0, 3.3e-7, 1 / 3, 7.7e9, -1.1e15, 16777215])
     x = np.tile(constants, (rows, 1))
@@ -163,6 +165,7 @@ def test_gradient_beside_masked_padding(impl, padding):
 @pytest.mark.parametrize(
     ("x", "mask"), [(np.zeros((0, 1)), None), (column(1, 2), False)], ids=["empty", "all masked"]
 )
+@pytest.mark.sampled("empty")
 def test_a_batch_without_values_leaves_the_state(impl, x, mask):
     before = RunningStats([3.0], [4.0])
 
@@ -177,6 +180,7 @@ def test_a_batch_without_values_leaves_the_state(impl, x, mask):
 
 
 @pytest.mark.parametrize("bad", [np.inf, np.nan, 3e38])
+@pytest.mark.sampled
 def test_a_bad_batch_does_not_poison_the_state(impl, bad):
     y, stats = first_step(np.float32([[1, 5], [bad, 7]]), activation="relu", **impl)
     assert np.isfinite(bad) or np.isnan(y[:, 0]).all(), "a bad batch must stay visible"
