@@ -40,9 +40,7 @@ def draw(results: list[Result], header: dict[str, Any], path: Path) -> None:
     axes.set_xlim(min(low, 0.45), max(high, 2.2))
     axes.xaxis.set_major_locator(LogLocator(base=2))
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_xlabel(
-        f"Time ÷ {ours}'s time: right of the line is slower than {ours} (bars: spread)"
-    )
+    axes.set_xlabel(f"Time ÷ {ours}'s time: right of the line is slower than {ours} (bars: spread)")
     labels = [f"{result.case}  ({result.timings[ours].ms:.3g} ms)" for result in results]
     axes.set_yticks(range(len(results)), labels, fontsize=8)
     axes.set_ylim(len(results) - 0.5, -0.5)
