@@ -1,3 +1,4 @@
+import contextlib
 import importlib
 import os
 import re
@@ -79,6 +80,14 @@ def no_races(request, capsys):
     if request.node.get_closest_marker("kernel") or request.node.get_closest_marker("tpu"):
         jax.effects_barrier()
         assert "RACE DETECTED" not in capsys.readouterr().out
+
+
+@pytest.fixture(autouse=True)
+def interpret_tpu_on_the_cpu(request):
+    """The interpreter starts programs from its callbacks, which a GPU would queue behind them."""
+    on_gpu = request.node.get_closest_marker("tpu") and jax.default_backend() == "gpu"
+    with jax.default_device(jax.devices("cpu")[0]) if on_gpu else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(
