@@ -146,10 +146,12 @@ def make_operands(
     for name, values in (("scale", scale), ("bias", bias)):
         if values is not None:
             _check_feature_shape(name, values, x, features)
-    scale, bias, epsilon = (
+    scale, bias = (
         per_channel(jnp.asarray(default if values is None else values), x, features, dtype)
-        for values, default in ((scale, 1), (bias, 0), (epsilon, 0))
+        for values, default in ((scale, 1), (bias, 0))
     )
+    # Not broadcast, which would be a launch of its own in front of a kernel.
+    epsilon = sharded_like(jnp.asarray(epsilon, dtype).reshape([1] * x.ndim), x)
     if residual is not None:
         if residual.shape != x.shape:
             raise ValueError(

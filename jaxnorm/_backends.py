@@ -4,44 +4,87 @@ from typing import Any
 
 import jax
 
-from jaxnorm._fused import PORTABLE, Plan
-from jaxnorm._operands import Spec
-from jaxnorm_kernels import Backend, cpu, whole_array
+from jaxnorm import _tuned
+from jaxnorm._operands import Operands, Spec
+from jaxnorm_kernels import Backend
+from jaxnorm_kernels.bits import ROWS_PER_BYTE
+from jaxnorm_kernels.cpu import Cpu
+from jaxnorm_kernels.gpu_config import SECTOR_BYTES, GpuConfig
 from jaxnorm_kernels.per_shard import PerShard
+from jaxnorm_kernels.whole_array import PORTABLE, WholeArray
+
+_HAS_GPU_KERNELS = jax.__version_info__ >= (0, 11, 2)
 
 
-def choose(spec: Spec, x: Any, platform: str | None, *, partitioned: bool) -> Plan:
-    """Picks the plan for an `x` of the given type.
+def choose(
+    spec: Spec, operands: Operands, platform: str | None, *, partitioned: bool
+) -> tuple[str, Backend]:
+    """The implementation that runs for operands of the given types, and its backend.
 
-    `platform` is "cpu", "cuda", "tpu" or None, which is any other. `partitioned` means that the program
-    is one for several devices, which XLA will split among them.
+    `platform` is "cpu", "cuda", "tpu" or None, which is any other. `partitioned` means that the
+    program is one for several devices, which XLA will split among them.
     """
+    x: Any = operands.x
+    name, config = spec.implementation or "xla", spec.config
+    if platform == "cuda" and config is None and (row := _measured(spec, operands)):
+        name, config = "mosaic_gpu", row.config
     backend: Backend
-    if spec.implementation != "xla":
-        backend = _kernels(spec, x, platform)
+    if name == "xla":
+        backend = Cpu() if platform == "cpu" else WholeArray()
     else:
-        backend = cpu if platform == "cpu" else whole_array
+        backend = _kernels(name, x, platform, spec.interpret, config)
     mesh = x.sharding.mesh
+    if _is_symbolic(x):
+        return "xla", PORTABLE
     if mesh.explicit_axes and all(mesh.shape[name] == 1 for name in mesh.auto_axes):
-        plan = Plan(PerShard(backend), may_slice=False)
-    else:  # XLA decides the sharding later, and can split nothing but plain jnp
-        plan = PORTABLE if partitioned else Plan(backend, may_slice=True)
-    return PORTABLE if _is_symbolic(x) else plan
+        return name, PerShard(backend)
+    # XLA decides the sharding later, and can split nothing but plain jnp.
+    return ("xla", PORTABLE) if partitioned else (name, backend)
+
+
+def saves_bits(spec: Spec, operands: Operands) -> bool:
+    """Whether, for these types, the backward pass gets a bit for each ReLU and no residual.
+
+    Only the GPU kernels pack them for free. The format suits every backend, so it costs only time
+    if another one is chosen in the end.
+    """
+    x, residual = operands.x, operands.residual
+    return (
+        spec.activation == "relu"
+        and residual is not None
+        and residual.dtype == x.dtype
+        and operands.mask is None
+        and spec.is_plain_matrix(x)
+        and not _is_symbolic(x)
+        and spec.rows(x) % ROWS_PER_BYTE == 0
+        and x.shape[-1] * x.dtype.itemsize % SECTOR_BYTES == 0  # or rows may need folding
+        and (spec.implementation == "mosaic_gpu" or _measured(spec, operands) is not None)
+    )
+
+
+def _measured(spec: Spec, operands: Operands) -> _tuned.Row | None:
+    """The measurement that calls for the GPU kernels, or tunes them if they are asked for."""
+    wanted = spec.implementation in (None, "mosaic_gpu")
+    if not (wanted and _HAS_GPU_KERNELS) or _is_symbolic(operands.x):
+        return None
+    row = _tuned.lookup(spec, operands)
+    return row if row and (row.wins or spec.implementation) else None
 
 
 def _is_symbolic(x: Any) -> bool:
     return any(map(jax.export.is_symbolic_dim, x.shape))
 
 
-def _kernels(spec: Spec, x: Any, platform: str | None) -> Backend:
-    name = spec.implementation
+def _kernels(
+    name: str, x: Any, platform: str | None, interpret: bool, config: GpuConfig | None
+) -> Backend:
     wanted, device = ("cuda", "an NVIDIA GPU") if name == "mosaic_gpu" else ("tpu", "a TPU")
-    if name == "mosaic_gpu" and jax.__version_info__ < (0, 11, 2):
+    if name == "mosaic_gpu" and not _HAS_GPU_KERNELS:
         raise ImportError(
             'implementation="mosaic_gpu" needs JAX 0.11.2 or newer (and so Python 3.12+), but '
             f'JAX {jax.__version__} is installed. Upgrade JAX or use implementation="xla".'
         )
-    if platform != wanted and not spec.interpret:
+    if platform != wanted and not interpret:
         raise ValueError(
             f'implementation="{name}" needs {device}, but this call is being compiled for '
             f'{platform or "another accelerator"}. Use implementation="xla", or interpret=True '
@@ -56,7 +99,7 @@ def _kernels(spec: Spec, x: Any, platform: str | None) -> Backend:
     if name == "mosaic_tpu":
         from jaxnorm_kernels.mosaic_tpu import MosaicTpu
 
-        return MosaicTpu(spec.interpret)
+        return MosaicTpu(interpret)
     from jaxnorm_kernels.mosaic_gpu import MosaicGpu
 
-    return MosaicGpu(spec.interpret)
+    return MosaicGpu(interpret, config)

@@ -21,6 +21,7 @@ from jaxnorm._pool import Pool
 from jaxnorm._running_stats import Momentum, RunningStats, update
 from jaxnorm._sharding import sharded_like, vary_alike, without_replicas
 from jaxnorm_kernels import Axes
+from jaxnorm_kernels.gpu_config import GpuConfig
 
 Stats = TypeVar("Stats", RunningStats, None)
 
@@ -109,8 +110,9 @@ class _Options(NamedTuple):
     unbiased: bool
     pool: Pool
     activation: ActivationName | None
-    implementation: Implementation
+    implementation: Implementation | None
     interpret: bool
+    config: GpuConfig | None
     dtype: np.dtype | None
     allow_one_value: bool
 
@@ -131,7 +133,7 @@ def normalize_batch(
     axis_index_groups: Sequence[Sequence[int]] | None,
     activation: ActivationName | None,
     residual: Any,
-    implementation: Implementation | None,
+    implementation: Implementation | GpuConfig | None,
     interpret: bool,
     dtype: DTypeLike | None,
     allow_one_value: bool,
@@ -148,6 +150,9 @@ def normalize_batch(
     if stats is not None and not all(hasattr(field, "dtype") for field in stats):
         stats = RunningStats(*map(jnp.asarray, stats))
     check_choice("activation", activation, ACTIVATIONS)
+    config: GpuConfig | None = None
+    if isinstance(implementation, GpuConfig):  # from the tuning sweep
+        config, implementation = implementation, "mosaic_gpu"
     check_choice("implementation", implementation, get_args(Implementation))
     if check_flag("interpret", interpret) and implementation not in ("mosaic_gpu", "mosaic_tpu"):
         raise ValueError(
@@ -164,8 +169,9 @@ def normalize_batch(
         unbiased=check_flag("unbiased", unbiased),
         pool=_arguments.make_pool(axis_name, axis_index_groups),
         activation=activation,
-        implementation=implementation or "xla",
+        implementation=implementation,
         interpret=interpret,
+        config=config,
         dtype=None if dtype is None else jnp.dtype(dtype),
         allow_one_value=allow_one_value,
     )
@@ -199,13 +205,14 @@ def _run(
         out_dtype,
         options.implementation,
         options.interpret,
+        options.config,
     )
     operands = _arguments.make_operands(x, scale, bias, epsilon, residual, mask, features, dtype)
     if stats is not None:
         _arguments.check_stats(stats, x, features)
         if not options.training:
             mean, var = (_arguments.per_channel(v, x, features, dtype) for v in stats[:2])
-            return _fused.normalize(_fused.PORTABLE, spec, operands, mean, var), None
+            return _fused.normalize(spec, operands, mean, var), None
 
     _arguments.check_pool(spec.pool)
     spec = dataclasses.replace(spec, pool=without_replicas(spec.pool, operands))

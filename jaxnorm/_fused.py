@@ -1,11 +1,12 @@
 """The fused maths of batch normalization, written once for every backend.
 
 With `d = x - mean` and `gain = scale / sqrt(var + epsilon)`, the output is
-`activation(d * gain + bias + residual)`. Each direction is one `sum_rows`, a little per-channel
-arithmetic (where the collectives are), and one `map_rows`.
+`activation(d * gain + bias + residual)`. Each direction is one reduction over the rows, a little
+per-channel arithmetic (where the collectives are), and one map over the rows.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,38 +14,38 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorm._activations import ACTIVATIONS
-from jaxnorm._moments import Moments, average, from_sums
+from jaxnorm._moments import Moments, average, from_sums, merge
 from jaxnorm._operands import Operands, Spec, usable
-from jaxnorm_kernels import Backend, whole_array
+from jaxnorm._pool import Pool
+from jaxnorm_kernels import Backend, Reduction, Rows, TwoPasses
+from jaxnorm_kernels.bits import Bits, unpack
 
 # The mean of any 1/k of the values is within sqrt(k) standard deviations of the mean of all, by
 # Cauchy-Schwarz. So as a pivot it costs at most log2(k + 1) bits, whatever the order or outliers.
 _PIVOT_SHARE = 16
 
 
-class Plan(NamedTuple):
-    """Where the maths runs."""
-
-    backend: Backend
-    may_slice: bool
-    """False if `x` may be sharded, when a slice of it could move between devices."""
-
-
-PORTABLE = Plan(whole_array, may_slice=False)
-
-
 class Derivatives(NamedTuple):
-    """Tangents or cotangents of the results."""
+    """Tangents or cotangents of the results. None is zero."""
 
     y: Array
-    mean: Array
-    var: Array
+    mean: Array | None
+    var: Array | None
 
 
 class _Tiles(NamedTuple):
     x: Array
     residual: Array | None
     mask: Array | None
+    gate: Any
+    """Where the ReLU was open, if that was saved in the place of the residual."""
+    dy: Array | None
+
+
+class _Parameters(NamedTuple):
+    scale: Array
+    bias: Array
+    epsilon: Array
 
 
 class _Channels(NamedTuple):
@@ -54,142 +55,180 @@ class _Channels(NamedTuple):
     bias: Array
 
 
-def forward(plan: Plan, spec: Spec, operands: Operands) -> tuple[Array, Moments]:
-    """Normalizes with the batch's own statistics."""
-    moments = spec.pool.merge(_measure(plan, spec, operands))
-    return normalize(plan, spec, operands, moments.mean, moments.var, moments.mean_low), moments
+def forward(backend: Backend, spec: Spec, operands: Operands) -> tuple[Array, Moments, Bits | None]:
+    """Normalizes with the batch's own statistics. With `spec.gated`, also returns the gate."""
+    tiles, parameters = _split(operands)
+
+    def finish(local: Moments, parameters: _Parameters) -> tuple[_Channels, Moments]:
+        moments = spec.pool.merge(local)
+        return _channels(parameters, moments.mean, moments.var, moments.mean_low), moments
+
+    reduction = Reduction(
+        reads=lambda tiles: tiles._replace(residual=None),
+        summarize=functools.partial(_measure, tiles.mask is not None),
+        merge=merge,
+    )
+    passes = TwoPasses(reduction, finish, functools.partial(_output, spec))
+    (y, *gate), moments = _run(backend, spec, passes, tiles, parameters)
+    return y, moments, gate[0] if gate else None
 
 
-def normalize(
-    plan: Plan,
-    spec: Spec,
-    operands: Operands,
-    mean: Array,
-    var: Array,
-    mean_low: Array | None = None,
-) -> Array:
-    """Normalizes with the given statistics."""
-
-    def output(tiles: _Tiles, channels: _Channels) -> tuple[Array]:
-        _, z = _centre_and_scale(tiles, channels)
-        return (ACTIVATIONS[spec.activation].function(z).astype(spec.dtype),)
-
-    return plan.backend.map_rows(output, *_split(operands, mean, var, mean_low), spec.row_axes)[0]
+def normalize(spec: Spec, operands: Operands, mean: Array, var: Array) -> Array:
+    """Normalizes with the given statistics, in one expression that XLA can fuse."""
+    tiles, parameters = _split(operands)
+    return _output(spec, tiles, _channels(parameters, mean, var, None))[0]
 
 
 def tangent(
-    plan: Plan, spec: Spec, operands: Operands, moments: Moments, changes: Operands
+    backend: Backend, spec: Spec, operands: Operands, moments: Moments, changes: Operands
 ) -> Derivatives:
-    """The derivative of `forward`, in plain jnp on any plan. A change of None is zero."""
-    tiles, channels = _split(operands, moments.mean, moments.var, moments.mean_low)
+    """The derivative of `forward`, in plain jnp on any backend. A change of None is zero."""
+    tiles, parameters = _split(operands)
+    tiles = unpack(tiles, spec.row_axes)
+    channels = _channels(parameters, moments.mean, moments.var, moments.mean_low)
     d, z = _centre_and_scale(tiles, channels)
     dx, dscale, dbias, depsilon = (
         (jnp.zeros_like(value) if change is None else change).astype(d.dtype)
         for value, change in zip(operands[:4], changes[:4], strict=True)
     )
     counted = _counted(dx, tiles.mask)
-    sum_dx, sum_dx_d = (term.sum(spec.row_axes, keepdims=True) for term in (counted, counted * d))
-    dgain, doffset, dmean, dvar = _channel_tangents(
-        spec, operands, moments, sum_dx, sum_dx_d, dscale, depsilon
+    dmean, half_dvar = (
+        _pooled_mean(spec, moments, term.sum(spec.row_axes, keepdims=True))
+        for term in (counted, counted * d)
     )
-    dz = _cleared(dx * channels.gain + d * dgain + doffset, tiles.x, tiles.mask) + dbias
+    by_scale, by_variance = _gain_slopes(parameters, moments.var)
+    dgain = dscale * by_scale + by_variance(half_dvar + depsilon / 2)
+    dz = _cleared((dx - dmean) * channels.gain + d * dgain, tiles.x, tiles.mask) + dbias
     if changes.residual is not None:
         dz += _cleared(changes.residual.astype(d.dtype), tiles.residual, tiles.mask)
-    return Derivatives(ACTIVATIONS[spec.activation].chain(z, dz).astype(spec.dtype), dmean, dvar)
+    return Derivatives(_chain(spec, tiles, z, dz).astype(spec.dtype), dmean, 2 * half_dvar)
 
 
 def cotangent(
-    plan: Plan, spec: Spec, operands: Operands, moments: Moments, incoming: Derivatives
+    backend: Backend, spec: Spec, operands: Operands, moments: Moments, incoming: Derivatives
 ) -> Operands:
     """The transpose of `tangent`: the backward pass, from `x` and per-channel vectors."""
-    tiles, channels = _split(operands, moments.mean, moments.var, moments.mean_low)
 
-    def through_activation(tiles: _Tiles, dy: Array, channels: _Channels) -> tuple[Array, Array]:
+    def channels_of(vectors: Any) -> _Channels:
+        parameters, moments, _ = vectors
+        return _channels(parameters, moments.mean, moments.var, moments.mean_low)
+
+    def through_activation(tiles: Any, channels: _Channels) -> tuple[Array, Array]:
         d, z = _centre_and_scale(tiles, channels)
-        return d, ACTIVATIONS[spec.activation].chain(z, dy.astype(z.dtype))
+        return d, _chain(spec, tiles, z, tiles.dy.astype(z.dtype))
 
-    def terms(arrays: tuple[_Tiles, Array], channels: _Channels) -> tuple[Array, ...]:
-        d, dz = through_activation(*arrays, channels)
-        x, _, mask = arrays[0]
-        return (dz * d, dz) if mask is None else (dz * d, dz, _cleared(dz, x, mask))
+    def terms(tiles: _Tiles, channels: _Channels) -> tuple[Array, ...]:
+        d, dz = through_activation(tiles, channels)
+        return dz * d, dz, *([] if tiles.mask is None else [_cleared(dz, tiles.x, tiles.mask)])
 
-    def gradients(arrays: tuple[_Tiles, Array], vectors: Any) -> tuple[Array, ...]:
-        (x, residual, mask), (channels, level, slope) = arrays[0], vectors
-        d, dz = through_activation(*arrays, channels)
-        dx = _cleared(dz * channels.gain, x, mask) + _counted(level + slope * d, mask)
-        if residual is None:
-            return (dx.astype(x.dtype),)
-        return dx.astype(x.dtype), _cleared(dz, residual, mask).astype(residual.dtype)
+    def finish(sums: tuple[Array, ...], vectors: Any) -> tuple[Any, tuple[Array, ...]]:
+        parameters, moments, (dmean, dvar) = vectors
+        dgain, dbias, doffset = sums[0], sums[1], sums[-1]
+        channels, (by_scale, by_variance) = (
+            channels_of(vectors),
+            _gain_slopes(parameters, moments.var),
+        )
 
-    arrays = (tiles, incoming.y)
-    sums = plan.backend.sum_rows(terms, arrays, channels, spec.row_axes)
-    dgain, dbias, doffset = sums[0], sums[1], sums[-1]
-    # JAX transposes the per-channel step, so its collectives suit shard_map, pmap and vmap alike.
-    transpose = jax.linear_transpose(
-        functools.partial(_channel_tangents, spec, operands, moments), *[operands.scale] * 4
+        def back(then: Callable[[Array], Array], change: Array) -> Array:
+            # JAX transposes the pooling, so its collectives suit shard_map, pmap and vmap alike.
+            def linear(total: Array) -> Array:
+                return then(_pooled_mean(spec, moments, total))
+
+            return jax.linear_transpose(linear, dgain)(change)[0]
+
+        level, slope = back(lambda mean: -channels.gain * mean, doffset), back(by_variance, dgain)
+        if dmean is not None:
+            level += back(lambda mean: mean, dmean)
+        if dvar is not None:
+            slope += back(lambda half_var: 2 * half_var, dvar)
+        return (channels, level, slope), (dgain * by_scale, dbias, by_variance(dgain) / 2)
+
+    def gradients(tiles: _Tiles, vectors: Any) -> tuple[Array, ...]:
+        (x, residual, mask, gate, _), (channels, level, slope) = tiles, vectors
+        d, dz = through_activation(tiles, channels)
+        dx = (_cleared(dz * channels.gain, x, mask) + _counted(level + slope * d, mask)).astype(
+            x.dtype
+        )
+        if residual is not None:
+            return dx, _cleared(dz, residual, mask).astype(residual.dtype)
+        return (dx,) if gate is None else (dx, dz.astype(x.dtype))
+
+    reduction = Reduction(
+        reads=lambda tiles: tiles,
+        summarize=lambda rows, vectors: rows.sum(terms, channels_of(vectors)),
+        merge=lambda parts: parts.sum(lambda sums, _: sums, None),
     )
-    level, slope, dscale, depsilon = transpose((dgain, doffset, incoming.mean, incoming.var))
-    dx, *dresidual = plan.backend.map_rows(
-        gradients, arrays, (channels, level, slope), spec.row_axes
+    tiles, parameters = _split(operands, incoming.y)
+    (dx, *dresidual), (dscale, dbias, depsilon) = _run(
+        backend,
+        spec,
+        TwoPasses(reduction, finish, gradients),
+        tiles,
+        (parameters, moments, incoming[1:]),
     )
+    shared = tuple(axis for axis, size in enumerate(operands.epsilon.shape) if size == 1)
+    depsilon = depsilon.sum(shared, keepdims=True)
     return Operands(dx, dscale, dbias, depsilon, dresidual[0] if dresidual else None, None)
 
 
-def _measure(plan: Plan, spec: Spec, operands: Operands) -> Moments:
-    """The moments of this device's values."""
-    x, mask, dtype = operands.x, operands.mask, operands.scale.dtype
-    zero = jnp.zeros_like(operands.scale)
+def _run(backend: Backend, spec: Spec, passes: TwoPasses, tiles: _Tiles, vectors: Any) -> Any:
+    run = backend.fused if spec.pool == Pool() else backend.in_turn
+    return run(passes, tiles, vectors, spec.row_axes)
 
-    def values_and_ones(arrays: tuple[Array, Array], _: None) -> tuple[Array, Array]:
-        values = arrays[0].astype(dtype)
-        return _counted(values, arrays[1]), _counted(jnp.ones_like(values), arrays[1])
 
-    def deviations(arrays: tuple[Array, Array | None], pivot: Array) -> tuple[Array, Array]:
-        d = _counted(arrays[0].astype(dtype) - pivot, arrays[1])
+def _measure(masked: bool, rows: Rows, parameters: _Parameters) -> Moments:
+    def values(tiles: _Tiles, _: None) -> tuple[Array, ...]:
+        x = _counted(tiles.x.astype(parameters.scale.dtype), tiles.mask)
+        return (x, _counted(jnp.ones_like(x), tiles.mask)) if masked else (x,)
+
+    def deviations(tiles: _Tiles, pivot: Array) -> tuple[Array, Array]:
+        d = _counted(tiles.x.astype(pivot.dtype) - pivot, tiles.mask)
         return d, d * d
 
-    if mask is None:
-        count = jnp.full_like(zero, spec.rows(x))
-        sample = _leading_share(spec, x) if plan.may_slice else x
-        total = sample.astype(dtype).sum(spec.row_axes, keepdims=True)
-        pivot = average(total, jnp.full_like(zero, spec.rows(sample)))
-    else:  # a share of the rows need not hold a share of the counted values
-        total, count = plan.backend.sum_rows(values_and_ones, (x, mask), None, spec.row_axes)
+    if masked:  # a share of the rows need not hold a share of the counted values
+        total, count = rows.sum(values, None)
         pivot = average(total, count)
-    sums = plan.backend.sum_rows(deviations, (x, mask), pivot, spec.row_axes)
-    return from_sums(count, pivot, *sums)
+    else:
+        sample = rows.sample(_PIVOT_SHARE)
+        (total,) = sample.sum(values, None)
+        pivot = average(total, jnp.full_like(total, sample.count))
+        count = jnp.full_like(total, rows.count)
+    return from_sums(count, pivot, *rows.sum(deviations, pivot))
 
 
-def _leading_share(spec: Spec, x: Array) -> Array:
-    if not spec.row_axes:
-        return x
-    axis = max(spec.row_axes, key=lambda axis: x.shape[axis])
-    return lax.slice_in_dim(x, 0, -(-x.shape[axis] // _PIVOT_SHARE), axis=axis)
+def _output(spec: Spec, tiles: _Tiles, channels: _Channels) -> tuple[Array, ...]:
+    _, z = _centre_and_scale(tiles, channels)
+    y = ACTIVATIONS[spec.activation].function(z).astype(spec.dtype)
+    return (y, z > 0) if spec.gated else (y,)
 
 
-def _channel_tangents(
-    spec: Spec,
-    operands: Operands,
-    moments: Moments,
-    sum_dx: Array,
-    sum_dx_d: Array,
-    dscale: Array,
-    depsilon: Array,
-) -> tuple[Array, Array, Array, Array]:
-    """The changes in gain, in `-gain * mean`, in the mean and in the variance. Linear."""
-    dmean, half_dvar = (average(spec.pool.sum(s), moments.count) for s in (sum_dx, sum_dx_d))
-    rstd = lax.rsqrt(moments.var + operands.epsilon)
-    gain = operands.scale * rstd
-    dgain = dscale * rstd - gain * (rstd * (rstd * (half_dvar + depsilon / 2)))
-    return dgain, -gain * dmean, dmean, 2 * half_dvar
+def _chain(spec: Spec, tiles: _Tiles, z: Array, change: Array) -> Array:
+    if tiles.gate is not None:
+        return jnp.where(tiles.gate, change, 0.0)
+    return ACTIVATIONS[spec.activation].chain(z, change)
 
 
-def _split(
-    operands: Operands, mean: Array, var: Array, mean_low: Array | None
-) -> tuple[_Tiles, _Channels]:
-    gain = operands.scale * lax.rsqrt(var + operands.epsilon)
-    tiles = _Tiles(operands.x, operands.residual, operands.mask)
-    return tiles, _Channels(mean, mean_low, gain, operands.bias)
+def _gain_slopes(parameters: _Parameters, var: Array) -> tuple[Array, Callable[[Array], Array]]:
+    """The gain's slope in the scale, and a product with its slope in half the variance."""
+    rstd = lax.rsqrt(var + parameters.epsilon)
+    return rstd, lambda change: -(parameters.scale * rstd) * (rstd * (rstd * change))
+
+
+def _pooled_mean(spec: Spec, moments: Moments, total: Array) -> Array:
+    return average(spec.pool.sum(total), moments.count)
+
+
+def _split(operands: Operands, dy: Array | None = None) -> tuple[_Tiles, _Parameters]:
+    x, scale, bias, epsilon, residual, mask = operands
+    residual, gate = (None, residual) if isinstance(residual, Bits) else (residual, None)
+    return _Tiles(x, residual, mask, gate, dy), _Parameters(scale, bias, epsilon)
+
+
+def _channels(
+    parameters: _Parameters, mean: Array, var: Array, mean_low: Array | None
+) -> _Channels:
+    gain = parameters.scale * lax.rsqrt(var + parameters.epsilon)
+    return _Channels(mean, mean_low, gain, parameters.bias)
 
 
 def _centre_and_scale(tiles: _Tiles, channels: _Channels) -> tuple[Array, Array]:

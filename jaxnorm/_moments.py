@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxnorm_kernels import Axes
+from jaxnorm_kernels import Parts
 
 # var / E[d**2] falls below this only where d is the pivot's own rounding error: where the values
 # are all equal, or so nearly that their spread is a small fraction of an ulp.
@@ -47,13 +47,13 @@ def from_sums(count: Array, pivot: Array, deviations: Array, squares: Array) -> 
     return Moments(count, mean, jnp.where(constant, 0, mean_low), jnp.where(constant, 0, var))
 
 
-def merge(parts: Moments, axes: Axes) -> Moments:
-    """Pools the moments that lie along `axes`, weighted by their counts. Keeps the axes."""
+def merge(parts: Parts) -> Moments:
+    """Pools rows that are moments, weighted by their counts."""
 
-    def total(value: Array) -> Array:
-        return (parts.count * value).sum(axes, keepdims=True)
+    def deviations(part: Moments, pivot: Array) -> tuple[Array, Array]:
+        d = (part.mean - pivot) + part.mean_low
+        return part.count * d, part.count * (part.var + d * d)
 
-    count = parts.count.sum(axes, keepdims=True)
-    pivot = average(total(parts.mean), count)
-    d = (parts.mean - pivot) + parts.mean_low
-    return from_sums(count, pivot, total(d), total(parts.var + d * d))
+    count, total = parts.sum(lambda part, _: (part.count, part.count * part.mean), None)
+    pivot = average(total, count)
+    return from_sums(count, pivot, *parts.sum(deviations, pivot))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +11,7 @@ from jax import Array
 from jaxnorm._activations import ActivationName
 from jaxnorm._pool import Pool
 from jaxnorm_kernels import Axes
+from jaxnorm_kernels.gpu_config import GpuConfig
 
 Implementation = Literal["reference", "xla", "mosaic_gpu", "mosaic_tpu"]
 
@@ -18,14 +19,15 @@ Implementation = Literal["reference", "xla", "mosaic_gpu", "mosaic_tpu"]
 class Operands(NamedTuple):
     """Checked arrays, all of the rank of `x`.
 
-    `scale`, `bias` and `epsilon` are per-channel, in the dtype that the maths runs in.
+    `scale` and `bias` are per-channel and `epsilon` broadcasts to them, all in the dtype that the
+    maths runs in. For the derivatives, the `Bits` of a ReLU may take the place of the residual.
     """
 
     x: Array
     scale: Array
     bias: Array
     epsilon: Array
-    residual: Array | None
+    residual: Any
     mask: Array | None
 
 
@@ -37,8 +39,15 @@ class Spec:
     pool: Pool
     activation: ActivationName | None
     dtype: np.dtype
-    implementation: Implementation
+    implementation: Implementation | None
     interpret: bool
+    config: GpuConfig | None = None
+    gated: bool = False
+    """Whether the forward pass also returns one bit for each ReLU, which is set if it is open."""
+
+    def is_plain_matrix(self, x: Any) -> bool:
+        """Whether an `x` of this type has one channel axis, the last, and no explicit sharding."""
+        return self.row_axes == tuple(range(x.ndim - 1)) and not any(x.sharding.spec)
 
     def rows(self, x: Array) -> int:
         """The number of places in `x` that each channel has."""

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxnorm._moments import Moments, merge
 from jaxnorm_kernels import Axes
+from jaxnorm_kernels.whole_array import AllRows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Pool:
 
     def sum(self, value: Array) -> Array:
         """Adds a per-channel array over the pool, in one collective."""
-        total = value.sum(self.axes, keepdims=True)
+        total = value.sum(self.axes, keepdims=True) if self.axes else value
         if self.groups:  # shard_map has no grouped psum
             total = self._gather(total).sum(0)
         elif self.names:
@@ -36,10 +37,10 @@ class Pool:
 
     def merge(self, local: Moments) -> Moments:
         """Pools each member's moments, in one collective."""
-        pooled = merge(local, self.axes) if self.axes else local
+        pooled = merge(AllRows(local, self.axes)) if self.axes else local
         if self.names:
             parts = Moments(*jnp.unstack(self._gather(jnp.stack(pooled)), axis=1))
-            pooled = Moments(*(field[0] for field in merge(parts, (0,))))
+            pooled = Moments(*(field[0] for field in merge(AllRows(parts, (0,)))))
         return Moments(*(self._spread(field, local.mean) for field in pooled))
 
     def _gather(self, value: Array) -> Array:

@@ -20,9 +20,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxnorm import _backends, _fused
-from jaxnorm._fused import PORTABLE, Derivatives, Plan
+from jaxnorm._fused import Derivatives
 from jaxnorm._moments import Moments
 from jaxnorm._operands import Operands, Spec
+from jaxnorm_kernels import Backend
+from jaxnorm_kernels.bits import Bits
+from jaxnorm_kernels.whole_array import PORTABLE
 
 PyTreeDef = Any
 
@@ -42,8 +45,8 @@ def _define(name: str, maths: Callable[..., Any]) -> Primitive:
     primitive = Primitive(f"batch_norm_{name}")
     primitive.multiple_results = True
 
-    def run(plan: Plan, *leaves: Array, spec: Spec, tree: PyTreeDef) -> list[Array]:
-        return jax.tree.leaves(maths(plan, spec, *tree.unflatten(leaves)))
+    def run(backend: Backend, *leaves: Array, spec: Spec, tree: PyTreeDef) -> list[Array]:
+        return jax.tree.leaves(maths(backend, spec, *tree.unflatten(leaves)))
 
     compiled = jax.jit(primitive.bind, static_argnames=("spec", "tree"))
     portable = jax.jit(functools.partial(run, PORTABLE), static_argnames=("spec", "tree"))
@@ -55,17 +58,18 @@ def _define(name: str, maths: Callable[..., Any]) -> Primitive:
     def infer_types(*types: Any, spec: Spec, tree: PyTreeDef) -> tuple[Any, Any]:
         function: Callable[..., list[Array]] = portable
         if spec.interpret:  # its ordered callbacks must be declared as effects
-            plan = _backends.choose(spec, types[0], None, partitioned=False)
-            function = functools.partial(run, plan)
+            _, backend = _backends.choose(spec, tree.unflatten(types)[0], None, partitioned=False)
+            function = functools.partial(run, backend)
         jaxpr = jax.make_jaxpr(functools.partial(function, spec=spec, tree=tree))(*types)
         return jaxpr.out_avals, jaxpr.effects
 
     def lower(platform: str | None, ctx: Any, *leaves: Any, spec: Spec, tree: PyTreeDef) -> Any:
         partitioned = _is_partitioned(ctx.module_context.axis_context)
-        plan = _backends.choose(spec, ctx.avals_in[0], platform, partitioned=partitioned)
+        operands = tree.unflatten(ctx.avals_in)[0]
+        chosen, backend = _backends.choose(spec, operands, platform, partitioned=partitioned)
         # Profiles and the lowered text show what really runs.
-        scope = jax.named_scope(f"jaxnorm_{'xla' if plan is PORTABLE else spec.implementation}")
-        lowered = scope(functools.partial(run, plan, spec=spec, tree=tree))
+        scope = jax.named_scope(f"jaxnorm_{chosen}")
+        lowered = scope(functools.partial(run, backend, spec=spec, tree=tree))
         return mlir.lower_fun(lowered, multiple_results=True)(ctx, *leaves)
 
     primitive.def_impl(evaluate)
@@ -100,27 +104,35 @@ def _forward_jvp(
     primals: Sequence[Array], tangents: Any, *, spec: Spec, tree: PyTreeDef
 ) -> tuple[list[Array], list[Any]]:
     (operands,) = tree.unflatten(primals)
-    (changes,) = tree.unflatten([None if isinstance(t, ad.Zero) else t for t in tangents])
-    y, moments = forward(spec, operands)
-    dy, dmean, dvar = _bind(_tangent_p, spec, operands, moments, changes)
+    (changes,) = tree.unflatten(_none_for_zero(tangents))
+    gated = spec.gated or _backends.saves_bits(spec, jax.tree.map(jax.typeof, operands))
+    y, *rest = _bind(_forward_p, dataclasses.replace(spec, gated=gated), operands)
+    moments, gate = Moments(*rest[:4]), rest[4:]
+    saved = operands._replace(residual=Bits(*gate)) if gated else operands
+    dy, dmean, dvar = _bind(_tangent_p, spec, saved, moments, changes)
     # The moments must carry derivatives, or second derivatives through `cotangent` are wrong.
-    zero = ad.Zero(jax.typeof(moments.mean).to_tangent_aval())
-    return [y, *moments], [dy, zero, dmean, zero, dvar]
+    results = [y, *moments, *(gate if spec.gated else [])]
+    zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    return results, [dy, zeros[1], dmean, zeros[3], dvar, *zeros[5:]]
 
 
 def _tangent_transpose(incoming: Any, *leaves: Any, spec: Spec, tree: PyTreeDef) -> list[Any]:
     operands, moments, changes = tree.unflatten(leaves)
-    incoming = Derivatives(*map(ad.instantiate_zeros, incoming))
+    incoming = Derivatives(ad.instantiate_zeros(incoming[0]), *_none_for_zero(incoming[1:]))
     gradients = _bind(_cotangent_p, spec, operands, moments, incoming)
     return _for_linear_inputs(leaves, changes, gradients)
 
 
 def _cotangent_transpose(incoming: Any, *leaves: Any, spec: Spec, tree: PyTreeDef) -> list[Any]:
     operands, moments, derivatives = tree.unflatten(leaves)
-    changes: list[Any] = [None if isinstance(change, ad.Zero) else change for change in incoming]
+    changes = _none_for_zero(incoming)
     changes += [None] * (len(operands) - len(changes))
     results = _bind(_tangent_p, spec, operands, moments, Operands(*changes))
     return _for_linear_inputs(leaves, derivatives, results)
+
+
+def _none_for_zero(changes: Sequence[Any]) -> list[Any]:
+    return [None if isinstance(change, ad.Zero) else change for change in changes]
 
 
 def _for_linear_inputs(leaves: Sequence[Any], linear: Any, results: list[Array]) -> list[Any]:
@@ -169,7 +181,8 @@ def _batch(
     mapped = tree.unflatten(dims)[0]
     shared = pooled or (mapped.x is None and mapped.mask is None)
     if primitive is _forward_p and shared:
-        return [results[0], *map(_first_member, results[1:])], [0] + [None] * len(results[1:])
+        y, moments, gate = results[0], results[1:5], results[5:]
+        return [y, *map(_first_member, moments), *gate], [0, *[None] * 4, *[0] * len(gate)]
     return results, [0] * len(results)
 
 

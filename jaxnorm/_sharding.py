@@ -17,7 +17,8 @@ def sharded_like(array: Array, model: Array) -> Array:
         part if size == full else None
         for part, size, full in zip(wanted.spec, array.shape, model.shape, strict=True)
     )
-    if spec == tuple(own.spec):
+    # An array without a mesh would stay whole under a `vmap` over a sharded axis.
+    if spec == tuple(own.spec) and not (own.mesh.empty and wanted.mesh.explicit_axes):
         return array
     mesh = own.mesh if wanted.mesh.empty else wanted.mesh
     return jax.reshard(array, jax.NamedSharding(mesh, jax.P(*spec)))

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorm_kernels import Axes, TileFunction, whole_array
+from jaxnorm_kernels import Axes, TileFunction
+from jaxnorm_kernels.whole_array import WholeArray
 
 # Rows in a block, best first. LLVM unrolls 8; with 16, a bfloat16 step takes 1.5 times as long.
 _BLOCK_ROWS = (8, 7, 9, 6, 5)
@@ -23,33 +24,37 @@ _SHORTEST_CHAIN = 16
 _LANES = 8
 
 
-def map_rows(fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes) -> tuple[Array, ...]:
-    return fn(tiles, jax.tree.map(_computed_once, vectors))
+class Cpu(WholeArray):
+    def map_rows(
+        self, fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes
+    ) -> tuple[Array, ...]:
+        return fn(tiles, jax.tree.map(_computed_once, vectors))
 
+    def sum_rows(
+        self, fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes
+    ) -> tuple[Array, ...]:
+        shape = jax.tree.leaves(tiles)[0].shape
+        outer = _outer_row_axes(shape, row_axes)
+        rows = math.prod(shape[axis] for axis in outer)
+        if rows == 1 or 0 in shape:
+            return super().sum_rows(fn, tiles, vectors, row_axes)
 
-def sum_rows(fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes) -> tuple[Array, ...]:
-    shape = jax.tree.leaves(tiles)[0].shape
-    outer = _outer_row_axes(shape, row_axes)
-    rows = math.prod(shape[axis] for axis in outer)
-    if rows == 1 or 0 in shape:
-        return whole_array.sum_rows(fn, tiles, vectors, row_axes)
+        def rows_first(array: Array) -> Array:
+            moved = jnp.moveaxis(array, outer, range(len(outer)))
+            return moved.reshape(-1, *moved.shape[len(outer) :])
 
-    def rows_first(array: Array) -> Array:
-        moved = jnp.moveaxis(array, outer, range(len(outer)))
-        return moved.reshape(-1, *moved.shape[len(outer) :])
+        tiles = jax.tree.map(lambda tile: rows_first(jnp.broadcast_to(tile, shape)), tiles)
+        vectors = jax.tree.map(rows_first, vectors)
+        others = [axis for axis in range(len(shape)) if axis not in outer]
+        summed = (0, *(i + 1 for i, axis in enumerate(others) if axis in row_axes))
 
-    tiles = jax.tree.map(lambda tile: rows_first(jnp.broadcast_to(tile, shape)), tiles)
-    vectors = jax.tree.map(rows_first, vectors)
-    others = [axis for axis in range(len(shape)) if axis not in outer]
-    summed = (0, *(i + 1 for i, axis in enumerate(others) if axis in row_axes))
-
-    parts, done = _sum_blocks(fn, tiles, vectors)
-    sums = [part.sum(summed, keepdims=True) for part in parts]
-    if done < rows:
-        tail = jax.tree.map(lambda tile: tile[done:], tiles)
-        sums = list(map(jnp.add, sums, whole_array.sum_rows(fn, tail, vectors, summed)))
-    channel_shape = [1 if axis in row_axes else size for axis, size in enumerate(shape)]
-    return tuple(total.reshape(channel_shape) for total in sums)
+        parts, done = _sum_blocks(fn, tiles, vectors)
+        sums = [part.sum(summed, keepdims=True) for part in parts]
+        if done < rows:
+            tail = jax.tree.map(lambda tile: tile[done:], tiles)
+            sums = list(map(jnp.add, sums, super().sum_rows(fn, tail, vectors, summed)))
+        channel_shape = [1 if axis in row_axes else size for axis, size in enumerate(shape)]
+        return tuple(total.reshape(channel_shape) for total in sums)
 
 
 def _outer_row_axes(shape: tuple[int, ...], row_axes: Axes) -> Axes:

@@ -58,7 +58,7 @@ class Matrix:
 
     def repeat(self, vector: Array) -> Array:
         """A per-channel array as one value for each column."""
-        return jnp.tile(vector.ravel(), self.fold)
+        return jnp.tile(jnp.broadcast_to(vector, self._channel_shape).ravel(), self.fold)
 
     def per_channel(self, values: Array) -> Array:
         """Gives one value for each channel the rank of the array."""

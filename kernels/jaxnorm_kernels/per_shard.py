@@ -7,46 +7,72 @@ from typing import Any
 import jax
 from jax import Array, lax
 
-from jaxnorm_kernels import Axes, Backend, TileFunction
+from jaxnorm_kernels import Axes, Backend, Reduction, TileFunction, TwoPasses
 
 
 @dataclasses.dataclass(frozen=True)
-class PerShard:
-    """A `Backend` that gives `local` the piece of each array that one device holds."""
+class PerShard(Backend):
+    """Gives `local` the piece of each array that one device holds."""
 
     local: Backend
 
-    def sum_rows(
-        self, fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes
-    ) -> tuple[Array, ...]:
-        spec = _sharding(jax.tree.leaves(tiles)[0]).spec
-        names = tuple(jax.tree.leaves([spec[axis] for axis in row_axes]))
-        channels = jax.P(*(None if axis in row_axes else part for axis, part in enumerate(spec)))
+    def reduce(self, reduction: Reduction, tiles: Any, vectors: Any, row_axes: Axes) -> Any:
+        names = _row_names(tiles, row_axes)
 
-        def sums(tiles: Any, vectors: Any) -> tuple[Array, ...]:
-            return lax.psum(self.local.sum_rows(fn, tiles, vectors, row_axes), names)
+        def summarize(tiles: Any, vectors: Any) -> Any:
+            summary = self.local.reduce(reduction, tiles, vectors, row_axes)
+            return reduction.merge(_Shards(summary, names)) if names else summary
 
-        return _on_shards(sums, tiles, vectors, channels)
+        return _on_shards(summarize, tiles, vectors, _channel_spec(tiles, row_axes))
 
-    def map_rows(
-        self, fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes
-    ) -> tuple[Array, ...]:
-        def mapped(tiles: Any, vectors: Any) -> tuple[Array, ...]:
-            return self.local.map_rows(fn, tiles, vectors, row_axes)
+    def map(self, fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes) -> tuple[Any, ...]:
+        def mapped(tiles: Any, vectors: Any) -> tuple[Any, ...]:
+            return self.local.map(fn, tiles, vectors, row_axes)
 
-        return _on_shards(mapped, tiles, vectors, _sharding(jax.tree.leaves(tiles)[0]).spec)
+        return _on_shards(mapped, tiles, vectors, _sharding(tiles).spec)
+
+    def fused(self, passes: TwoPasses, tiles: Any, vectors: Any, row_axes: Axes) -> Any:
+        if _row_names(tiles, row_axes):
+            return self.in_turn(passes, tiles, vectors, row_axes)
+
+        def both(tiles: Any, vectors: Any) -> Any:
+            return self.local.fused(passes, tiles, vectors, row_axes)
+
+        specs = _sharding(tiles).spec, _channel_spec(tiles, row_axes)
+        return _on_shards(both, tiles, vectors, specs)
 
 
-def _sharding(array: Array) -> Any:
-    return jax.typeof(array).sharding
+@dataclasses.dataclass(frozen=True)
+class _Shards:
+    """`Parts`, of which each device along the named axes holds one."""
+
+    own: Any
+    names: tuple[str, ...]
+
+    def sum(self, fn: TileFunction, vectors: Any) -> tuple[Array, ...]:
+        return lax.psum(fn(self.own, vectors), self.names)
 
 
-def _on_shards(function: Callable[..., Any], tiles: Any, vectors: Any, out_spec: Any) -> Any:
-    mesh = _sharding(jax.tree.leaves(tiles)[0]).mesh
+def _sharding(tiles: Any) -> Any:
+    return jax.typeof(jax.tree.leaves(tiles)[0]).sharding
+
+
+def _row_names(tiles: Any, row_axes: Axes) -> tuple[str, ...]:
+    """The mesh axes that split the rows."""
+    return tuple(jax.tree.leaves([_sharding(tiles).spec[axis] for axis in row_axes]))
+
+
+def _channel_spec(tiles: Any, row_axes: Axes) -> Any:
+    spec = _sharding(tiles).spec
+    return jax.P(*(None if axis in row_axes else part for axis, part in enumerate(spec)))
+
+
+def _on_shards(function: Callable[..., Any], tiles: Any, vectors: Any, out_specs: Any) -> Any:
+    mesh = _sharding(tiles).mesh
     return jax.shard_map(
         function,
         mesh=mesh,
         in_specs=jax.tree.map(lambda array: _sharding(array).spec, (tiles, vectors)),
-        out_specs=out_spec,
+        out_specs=out_specs,
         axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
     )(tiles, vectors)

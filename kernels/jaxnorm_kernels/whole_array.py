@@ -1,15 +1,72 @@
-"""The backend that leaves everything to XLA: any platform, sharding and transform."""
+"""The backend whose passes each take the whole array. Its own leave everything to XLA."""
 
+import dataclasses
+import math
 from typing import Any
 
-from jax import Array
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
 
-from jaxnorm_kernels import Axes, TileFunction
-
-
-def sum_rows(fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes) -> tuple[Array, ...]:
-    return tuple(term.sum(row_axes, keepdims=True) for term in fn(tiles, vectors))
+from jaxnorm_kernels import Axes, Backend, Reduction, Rows, TileFunction, bits
 
 
-def map_rows(fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes) -> tuple[Array, ...]:
-    return fn(tiles, vectors)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WholeArray(Backend):
+    """For any platform, sharding and transform. A subclass replaces `sum_rows` and `map_rows`."""
+
+    may_slice: bool = True
+    """False if the tiles may be sharded, when a slice of them could move between devices."""
+
+    def sum_rows(
+        self, fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes
+    ) -> tuple[Array, ...]:
+        """Sums each result of `fn(tiles, vectors)` over the rows, into a per-channel array."""
+        return tuple(term.sum(row_axes, keepdims=True) for term in fn(tiles, vectors))
+
+    def map_rows(
+        self, fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes
+    ) -> tuple[Array, ...]:
+        """Returns `fn(tiles, vectors)`."""
+        return fn(tiles, vectors)
+
+    def reduce(self, reduction: Reduction, tiles: Any, vectors: Any, row_axes: Axes) -> Any:
+        tiles = bits.unpack(reduction.reads(tiles), row_axes)
+        return reduction.summarize(AllRows(tiles, row_axes, self), vectors)
+
+    def map(self, fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes) -> tuple[Any, ...]:
+        results = self.map_rows(fn, bits.unpack(tiles, row_axes), vectors, row_axes)
+        return tuple(bits.pack(r, row_axes) if r.dtype == jnp.bool_ else r for r in results)
+
+
+PORTABLE = WholeArray(may_slice=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class AllRows:
+    """The `Rows` of whole arrays."""
+
+    tiles: Any
+    row_axes: Axes
+    backend: WholeArray = PORTABLE
+
+    @property
+    def count(self) -> int:
+        return math.prod(self._shape[axis] for axis in self.row_axes)
+
+    def sum(self, fn: TileFunction, vectors: Any) -> tuple[Array, ...]:
+        return self.backend.sum_rows(fn, self.tiles, vectors, self.row_axes)
+
+    def sample(self, share: int) -> Rows:
+        if not self.backend.may_slice or not self.row_axes:
+            return self
+        axis = max(self.row_axes, key=lambda axis: self._shape[axis])
+
+        def leading(tile: Array) -> Array:
+            return lax.slice_in_dim(tile, 0, -(-tile.shape[axis] // share), axis=axis)
+
+        return AllRows(jax.tree.map(leading, self.tiles), self.row_axes)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return jax.tree.leaves(self.tiles)[0].shape

@@ -1,107 +1,155 @@
-"""The Pallas Mosaic GPU backend: presents any array to the kernels as a matrix."""
+"""The Pallas Mosaic GPU backend: brings arrays into the form that the kernels take, and back."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnorm_kernels import Axes, TileFunction, whole_array
+from jaxnorm_kernels import Axes, Backend, Reduction, TileFunction, TwoPasses
+from jaxnorm_kernels.bits import ROWS_PER_BYTE, Bits, are_bits, packed_shape
+from jaxnorm_kernels.gpu_config import GpuConfig
+from jaxnorm_kernels.matrix import Matrix
 from jaxnorm_kernels.mosaic_gpu import kernels
-from jaxnorm_kernels.mosaic_gpu.tiling import Tiling, rows_to_fold
-
-_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.bool_)
-# Row indices are int32, and a block may count up to one step past the end.
-_MOST_ROWS = 2**30
+from jaxnorm_kernels.mosaic_gpu.tiling import Grid
+from jaxnorm_kernels.whole_array import PORTABLE, AllRows
 
 
 @dataclasses.dataclass(frozen=True)
-class MosaicGpu:
-    """A `Backend`. With `interpret`, the kernels run on the CPU, with race detection."""
+class MosaicGpu(Backend):
+    """With `interpret`, the kernels run on the CPU, with race detection."""
 
     interpret: bool
+    config: GpuConfig | None = None
 
-    def sum_rows(
-        self, fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes
-    ) -> tuple[Array, ...]:
-        matrix = _Matrix.of(tiles, vectors, row_axes)
-        if 0 in matrix.shape:
-            return whole_array.sum_rows(fn, tiles, vectors, row_axes)
-        parts = kernels.sum_rows(matrix.job(fn, tiles, vectors, self.interpret))
-        return tuple(map(matrix.total, parts))
+    def reduce(self, reduction: Reduction, tiles: Any, vectors: Any, row_axes: Axes) -> Any:
+        def portable() -> Any:
+            return PORTABLE.reduce(reduction, tiles, vectors, row_axes)
 
-    def map_rows(
-        self, fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes
-    ) -> tuple[Array, ...]:
-        matrix = _Matrix.of(tiles, vectors, row_axes)
-        if 0 in matrix.shape:
-            return whole_array.map_rows(fn, tiles, vectors, row_axes)
-        results = kernels.map_rows(matrix.job(fn, tiles, vectors, self.interpret))
-        return tuple(map(matrix.restore, results))
+        if _is_empty(tiles):
+            return portable()
+        view = self._view(reduction.reads(tiles), vectors, row_axes, ())
+        summaries = kernels.summarize(view.job, reduction, jax.eval_shape(portable))
+        merged = reduction.merge(AllRows(jax.tree.map(view.summary_rows, summaries), (0,)))
+        return jax.tree.map(view.matrix.per_channel, merged)
+
+    def map(self, fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes) -> tuple[Any, ...]:
+        def portable() -> Any:
+            return PORTABLE.map(fn, tiles, vectors, row_axes)
+
+        if _is_empty(tiles):
+            return portable()
+        outputs = jax.eval_shape(portable)
+        view = self._view(tiles, vectors, row_axes, outputs)
+        return view.restore(kernels.map_rows(view.job, fn, view.output_types(outputs)))
+
+    def fused(self, passes: TwoPasses, tiles: Any, vectors: Any, row_axes: Axes) -> Any:
+        def portable() -> Any:
+            summary = PORTABLE.reduce(passes.reduction, tiles, vectors, row_axes)
+            finished, results = passes.finish(summary, vectors)
+            return summary, PORTABLE.map(passes.output, tiles, finished, row_axes), results
+
+        if _is_empty(tiles):
+            return portable()[1:]
+        summary, outputs, results = jax.eval_shape(portable)
+        view = self._view(tiles, vectors, row_axes, outputs)
+        job = view.job
+        if view.matrix.fold > 1:  # a channel is in the strips of several blocks
+            return self.in_turn(passes, tiles, vectors, row_axes)
+        parts = kernels.summarize(job, passes.reduction, summary) if job.grid.ranges > 1 else None
+        vector = jax.ShapeDtypeStruct(job.grid.shape[1:], jnp.float32)
+        types = view.output_types(outputs), jax.tree.map(lambda _: vector, results)
+        outputs, results = kernels.finish_and_map(job, passes, parts, types)
+        return view.restore(outputs), jax.tree.map(view.per_channel, results)
+
+    def _view(self, tiles: Any, vectors: Any, row_axes: Axes, outputs: Any) -> "_View":
+        matrix = Matrix(jax.tree.leaves(tiles)[0].shape, row_axes)
+        matrix.check("mosaic_gpu", (tiles, vectors), ("float32", "bfloat16", "float16"))
+        itemsize = max(array.dtype.itemsize for array in jax.tree.leaves((tiles, outputs)))
+        bits = any(map(are_bits, jax.tree.leaves((tiles, outputs), is_leaf=are_bits)))
+        config = self.config or GpuConfig.default(matrix.rows, matrix.channels, itemsize)
+        if not bits:
+            fold = config.rows_to_fold(matrix.rows, matrix.channels)
+            matrix = dataclasses.replace(matrix, fold=fold)
+        if sum(jnp.issubdtype(tile.dtype, jnp.floating) for tile in jax.tree.leaves(tiles)) > 1:
+            config = config._replace(unroll=max(config.unroll // 2, 1))
+        grid = Grid.choose(config, matrix.folded, itemsize, bits)
+        return _View(matrix, grid, tiles, vectors, self.interpret)
+
+
+def _is_empty(tiles: Any) -> bool:
+    return jax.tree.leaves(tiles)[0].size == 0
 
 
 @dataclasses.dataclass(frozen=True)
-class _Matrix:
-    """An array seen as `[rows / fold, fold * channels]`: no copy, if the channels come last."""
+class _View:
+    """Operands as a grid's padded matrices."""
 
-    shape: tuple[int, ...]
-    row_axes: Axes
-
-    @classmethod
-    def of(cls, tiles: Any, vectors: Any, row_axes: Axes) -> "_Matrix":
-        matrix = cls(jax.tree.leaves(tiles)[0].shape, row_axes)
-        for array in jax.tree.leaves((tiles, vectors)):
-            if array.dtype not in _DTYPES:
-                raise TypeError(
-                    'implementation="mosaic_gpu" takes float32, bfloat16 and float16, but got '
-                    f'{array.dtype}. Use implementation="xla".'
-                )
-        if matrix.rows > _MOST_ROWS:
-            raise ValueError(
-                f'implementation="mosaic_gpu" takes up to {_MOST_ROWS} rows, but got '
-                f'{matrix.rows} (shape {matrix.shape}). Use implementation="xla".'
-            )
-        return matrix
+    matrix: Matrix
+    grid: Grid
+    tiles: Any
+    vectors: Any
+    interpret: bool
 
     @property
-    def order(self) -> list[int]:
-        return sorted(range(len(self.shape)), key=lambda axis: axis not in self.row_axes)
+    def job(self) -> kernels.Job:
+        tiles = jax.tree.map(self._tile, self.tiles, is_leaf=are_bits)
+        vectors = jax.tree.map(self._vector, self.vectors)
+        return kernels.Job(self.grid, tiles, vectors, self.interpret)
+
+    def output_types(self, outputs: Any) -> tuple[Any, ...]:
+        return tuple(
+            Bits(jax.ShapeDtypeStruct(self._bytes_shape, jnp.uint8))
+            if are_bits(output)
+            else jax.ShapeDtypeStruct(self._tile_shape, output.dtype)
+            for output in outputs
+        )
+
+    def restore(self, outputs: Any) -> tuple[Any, ...]:
+        def unpadded(matrix: Matrix, array: Array) -> Array:
+            rows, width = matrix.folded
+            return matrix.restore(array.reshape(-1, array.shape[-1])[:rows, :width])
+
+        return tuple(
+            Bits(unpadded(self._bytes, output.bytes))
+            if are_bits(output)
+            else unpadded(self.matrix, output)
+            for output in outputs
+        )
+
+    def summary_rows(self, field: Array) -> Array:
+        return field[: self.grid.ranges, : self.matrix.folded[1]].reshape(-1, self.matrix.channels)
+
+    def per_channel(self, vector: Array) -> Array:
+        return self.matrix.per_channel(vector[: self.matrix.channels])
+
+    def _tile(self, tile: Any) -> Any:
+        if are_bits(tile):
+            return Bits(_padded(self._bytes.flatten(tile.bytes), self._bytes_shape))
+        flat = self.matrix.flatten(tile.astype(jnp.int8) if tile.dtype == jnp.bool_ else tile)
+        if flat.shape[1] < self.matrix.folded[1]:
+            return _padded(flat[:, 0], self.grid.shape[:1])
+        return _padded(flat, self.grid.shape).reshape(self._tile_shape)
+
+    def _vector(self, vector: Array) -> Array:
+        if vector.size == 1:
+            return vector.ravel()
+        return _padded(self.matrix.repeat(vector), self.grid.shape[1:])
 
     @property
-    def rows(self) -> int:
-        return math.prod(self.shape[axis] for axis in self.row_axes)
+    def _tile_shape(self) -> tuple[int, ...]:
+        rows, width = self._bytes_shape
+        return (rows, ROWS_PER_BYTE, width) if self.grid.interleaved else self.grid.shape
 
     @property
-    def channels(self) -> int:
-        return math.prod(self.shape) // self.rows
+    def _bytes(self) -> Matrix:
+        return Matrix(packed_shape(self.matrix.shape, self.matrix.row_axes), self.matrix.row_axes)
 
     @property
-    def folded(self) -> tuple[int, int]:
-        fold = rows_to_fold(self.rows, self.channels)
-        return self.rows // fold, fold * self.channels
+    def _bytes_shape(self) -> tuple[int, int]:
+        return self.grid.shape[0] // ROWS_PER_BYTE, self.grid.shape[1]
 
-    def job(self, fn: TileFunction, tiles: Any, vectors: Any, interpret: bool) -> kernels.Job:
-        rows, width = self.folded
-        itemsize = max(tile.dtype.itemsize for tile in jax.tree.leaves(tiles))
-        tiling, more_rows, more_columns = Tiling.choose(rows, width, itemsize)
 
-        def flat(tile: Array) -> Array:
-            tile = jnp.broadcast_to(tile, self.shape).transpose(self.order).reshape(rows, width)
-            return jnp.pad(tile, ((0, more_rows), (0, more_columns)))
-
-        def repeated(vector: Array) -> Array:
-            return jnp.pad(jnp.tile(vector.ravel(), width // self.channels), (0, more_columns))
-
-        tiles, vectors = jax.tree.map(flat, tiles), jax.tree.map(repeated, vectors)
-        return kernels.Job(fn, tiles, vectors, rows, tiling, interpret)
-
-    def total(self, partial_sums: Array) -> Array:
-        sums = partial_sums[:, : self.folded[1]].reshape(-1, self.channels).sum(0)
-        return sums.reshape([1 if i in self.row_axes else n for i, n in enumerate(self.shape)])
-
-    def restore(self, result: Array) -> Array:
-        rows, width = self.folded
-        moved = result[:rows, :width].reshape([self.shape[axis] for axis in self.order])
-        return jnp.moveaxis(moved, range(len(self.shape)), self.order)
+def _padded(array: Array, shape: tuple[int, ...]) -> Array:
+    return jnp.pad(array, [(0, full - size) for size, full in zip(array.shape, shape, strict=True)])

@@ -1,21 +1,22 @@
-"""How a block's 128 threads share a tile of a matrix."""
+"""How a matrix is divided among blocks, and a tile among a block's 128 threads."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-_WARPS, _LANES = 4, 32
-# The widest access that one thread can make.
-_ACCESS_BYTES = 16
-# 64 bfloat16 values fill a 128-byte cache line.
-_COLUMNS = 64
+from jaxnorm_kernels.bits import ROWS_PER_BYTE
+from jaxnorm_kernels.gpu_config import ACCESS_BYTES, THREADS, GpuConfig
 
-
-def rows_to_fold(rows: int, channels: int) -> int:
-    """How many rows to lay side by side so that whole tiles, or the widest possible, fit a row."""
-    return math.gcd(rows, _COLUMNS // math.gcd(channels, _COLUMNS))
+_WARPS = 4
+# The most additions into one accumulator, which bounds the rounding error.
+_MOST_STEPS = 256
+# A summary has up to four fields, so this many tiles of them fill 64 registers.
+_SUMMARY_UNROLL = 4
 
 
 class Tiling(NamedTuple):
@@ -24,25 +25,18 @@ class Tiling(NamedTuple):
     columns: int
     vector: int
 
-    @classmethod
-    def choose(cls, rows: int, width: int, itemsize: int) -> tuple["Tiling", int, int]:
-        """A tiling for the matrix, and the rows and columns of padding that it needs."""
-        # Columns that divide the width keep every access aligned, which no check would report.
-        columns, vector = math.gcd(width, _COLUMNS), _ACCESS_BYTES // itemsize
-        tiling = cls(columns, min(columns, vector))
-        if rows >= tiling.rows:
-            return tiling, 0, 0
-        # Loads have no mask, so there must be a whole tile. The widest needs the fewest rows.
-        tiling = cls(_COLUMNS, vector)
-        return tiling, max(tiling.rows - rows, 0), -width % _COLUMNS
-
     @property
     def rows(self) -> int:
-        return _WARPS * _LANES * self.vector // self.columns
+        return THREADS * self.vector // self.columns
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.rows, self.columns
+
+    @property
+    def narrow(self) -> "Tiling":
+        """For per-channel values, because Mosaic cannot sum vectors of 8 across warps."""
+        return self._replace(vector=min(self.vector, 4))
 
     @property
     def layout(self) -> Any:
@@ -51,3 +45,52 @@ class Tiling(NamedTuple):
             plgpu.Tiling(levels), (-6,), (-4, -3), -1, _check_canonical=False
         ).canonicalize()
         return plgpu.Layout.TILED(tiled.tiling, tiled.warp_dims, tiled.lane_dims, tiled.vector_dim)
+
+
+class Grid(NamedTuple):
+    """A matrix cut into strips of columns and ranges of rows. A step takes one chunk of rows."""
+
+    tiling: Tiling
+    unroll: int
+    """Tiles in a chunk."""
+    rows: int
+    """The rows that are not padding."""
+    strips: int
+    ranges: int
+    interleaved: bool = False
+    """Tile `i` of a chunk has its rows `i`, `i + 8`, ..., so a thread holds whole bytes of bits."""
+
+    @classmethod
+    def choose(cls, config: GpuConfig, shape: tuple[int, int], itemsize: int, bits: bool) -> Self:
+        (rows, width), vector = shape, ACCESS_BYTES // itemsize
+        # Columns that divide the width keep every access aligned, which no check would report.
+        columns = math.gcd(width, config.columns)
+        tiling = Tiling(columns, min(columns, vector))
+        if rows < tiling.rows:  # padding is due anyway, and the widest tile needs the least
+            tiling = Tiling(config.columns, min(config.columns, vector))
+        unroll = ROWS_PER_BYTE if bits else min(config.unroll, max(rows // tiling.rows, 1))
+        # Each range gets a whole chunk, so that the ragged end overlaps only its own block's.
+        chunks = max(rows // (unroll * tiling.rows), 1)
+        ranges = max(min(config.ranges, chunks), pl.cdiv(chunks, _MOST_STEPS))
+        return cls(tiling, unroll, rows, pl.cdiv(width, tiling.columns), ranges, bits)
+
+    @property
+    def chunk(self) -> int:
+        return self.unroll * self.tiling.rows
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """With padding: loads have no mask, so there must be one whole chunk."""
+        return max(self.rows, self.chunk), self.strips * self.tiling.columns
+
+    @property
+    def summaries(self) -> "Grid":
+        """For the matrices that hold one row from each range."""
+        tiling = self.tiling.narrow
+        unroll = min(_SUMMARY_UNROLL, pl.cdiv(self.ranges, tiling.rows))
+        return Grid(tiling, unroll, self.ranges, self.strips, ranges=1)
+
+    def first_chunk(self, range_: Any) -> int | Array:
+        """Where a range starts. The last ranges are the ones with a chunk more."""
+        each, spare = divmod(pl.cdiv(self.rows, self.chunk), self.ranges)
+        return range_ * each + (jnp.maximum(range_ - (self.ranges - spare), 0) if spare else 0)

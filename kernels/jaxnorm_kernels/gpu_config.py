@@ -1,0 +1,64 @@
+"""How the GPU kernels split a matrix among blocks. It imports no Pallas."""
+
+import math
+from typing import NamedTuple, Self
+
+THREADS = 128
+# The widest access that one thread can make.
+ACCESS_BYTES = 16
+# One warp must cover a row of a tile in vectors of four float32.
+MOST_COLUMNS = 128
+# The least and the most that a GPU fetches at once.
+SECTOR_BYTES, _LINE_BYTES = 32, 128
+
+# These are reasoned from an H100's data sheet, not measured.
+_MULTIPROCESSORS = 132
+# Two blocks fit a multiprocessor however many registers they use, so there is no partial wave.
+_BLOCKS = 2 * _MULTIPROCESSORS
+# With those, 32 KB are in flight on each multiprocessor, which covers the latency.
+_UNROLL = 8
+# Up to here a block goes through a slab of one sector in four steps: less than a launch costs.
+_SLAB_ROWS = 2048
+# Folding costs XLA launches for the statistics. Narrow strips must fetch this much to repay them.
+_FOLD_BYTES = 16 * 2**20
+
+
+class GpuConfig(NamedTuple):
+    """A block owns one strip of columns over one range of rows.
+
+    The sizes are wishes: each is brought to the nearest that suits the matrix.
+    """
+
+    columns: int
+    """The width of a strip: a power of two, up to 128."""
+    ranges: int
+    """With one range a block owns its channels, and does both passes in one launch."""
+    unroll: int = _UNROLL
+    """Tiles loaded before the first is used. It is halved for a pass over several arrays."""
+    fold: bool = False
+    """Lay rows side by side until whole strips fit, if the channels do not fill sectors."""
+
+    @classmethod
+    def default(cls, rows: int, channels: int, itemsize: int) -> Self:
+        sector, line = SECTOR_BYTES // itemsize, _LINE_BYTES // itemsize
+        fetched = rows * channels // math.gcd(channels, sector) * SECTOR_BYTES
+        if channels % sector and fetched > _FOLD_BYTES:
+            folded = cls(line, ranges=1, fold=True)
+            return folded.with_blocks(_BLOCKS, rows, channels)
+        if rows > _SLAB_ROWS:
+            # Each block merges the summaries of all ranges, so two strips beat twice the ranges.
+            split = cls(line // 2 if channels == line else line, ranges=1)
+            return split.with_blocks(_BLOCKS, rows, channels)
+        # Strips for every multiprocessor, unless their tiles would be higher than the matrix.
+        wide = min(max(channels // _MULTIPROCESSORS, sector), line)
+        fits = -(-THREADS * ACCESS_BYTES // itemsize // rows)
+        columns = max(1 << (wide.bit_length() - 1), 1 << (fits - 1).bit_length())
+        return cls(min(columns, MOST_COLUMNS), ranges=1)
+
+    def rows_to_fold(self, rows: int, channels: int) -> int:
+        return math.gcd(rows, self.columns // math.gcd(channels, self.columns)) if self.fold else 1
+
+    def with_blocks(self, blocks: int, rows: int, channels: int) -> Self:
+        """With as many ranges as give up to that many blocks."""
+        width = channels * self.rows_to_fold(rows, channels)
+        return self._replace(ranges=max(blocks * math.gcd(width, self.columns) // width, 1))
