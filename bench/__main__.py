@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-from bench import arguments, machine, suites
+from bench import arguments, machine, suites, tune
 from bench.cases import Case
 from bench.deadline import Deadline
 from bench.race import PEERS, has_torch, race
@@ -30,6 +30,8 @@ def main(argv: list[str]) -> int:
         _check_parity(deadline)
 
     on_gpu = jax.default_backend() == "gpu"
+    if args.tune and not on_gpu:
+        sys.exit(f"--tune needs an NVIDIA GPU, but JAX runs on {jax.default_backend()}.")
     names = args.implementations or ["default"] + ["mosaic_gpu"] * (args.gpu_run and on_gpu)
     implementations = dict(
         ("jaxnorm", None) if name == "default" else (f"jaxnorm:{name}", name) for name in names
@@ -45,6 +47,11 @@ def main(argv: list[str]) -> int:
 
     plan = _plan(args)
     with deadline.enforced(finish):
+        if args.tune:
+            tune.sweep([case for _, case in plan], report, deadline, quick=False)
+            return finish(complete=len({result.case for _, result in report.rows}) == len(plan))
+        if args.gpu_run and on_gpu:
+            tune.sweep(suites.TUNED_FIRST, report, deadline.share(0.35), quick=True)
         for suite, case in deadline.within(plan):
             report.add(suite, race(case, implementations, peers))
     return finish(complete=len(report.compared()) == len(plan))
@@ -70,7 +77,7 @@ def _plan(args: argparse.Namespace) -> list[tuple[str, Case]]:
 def _default_path(args: argparse.Namespace) -> Path:
     device = re.sub(r"\W+", "-", jax.devices()[0].device_kind.lower())
     suite = "gpu-run" if args.gpu_run else "custom" if args.shapes else args.suite
-    return RESULTS / f"{device}-jax{jax.__version__}-{suite}.json"
+    return RESULTS / f"{device}-jax{jax.__version__}-{'tune' if args.tune else suite}.json"
 
 
 if __name__ == "__main__":

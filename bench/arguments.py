@@ -42,8 +42,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add(
         "--gpu-run",
         action="store_true",
-        help=f"check parity, then time the most telling cases for up to {_GPU_RUN_SECONDS} seconds",
+        help=f"check parity, tune, and time the most telling cases, in {_GPU_RUN_SECONDS} seconds",
     )
+    add("--tune", action="store_true", help="search the GPU kernels' tile sizes for these cases")
     add("--json", type=Path, help="default: in bench/results/. The plot goes beside it")
     args = parser.parse_args(argv)
 
@@ -53,8 +54,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
                 parser.error(f"--{option} does not apply to {what}")
 
     if args.gpu_run:
-        refuse("--gpu-run", "suite", "shapes", "batches", "dtypes", "forms", "modes")
+        refuse("--gpu-run", "suite", "shapes", "batches", "dtypes", "forms", "modes", "tune")
         args.deadline = args.deadline or _GPU_RUN_SECONDS
+    if args.tune:  # the table is for unmasked training steps with the channels last
+        refuse("--tune", "suite", "modes", "masked", "peers", "implementations")
+        if args.axis is not None:
+            parser.error("--axis does not apply to --tune")
     args.suite = args.suite or ("shapes" if args.shapes else "resnet")
     if args.suite == "models":
         refuse("the models suite", "shapes", "forms", "modes")

@@ -21,6 +21,8 @@ _SHAPES = [
     *map(Case, [(32, 16), (64, 96)]),
     Case((80, 112, 112, 64)),  # ten times a large layer at batch 8
 ]
+# One for each schedule: many ranges of few strips, few ranges of many, and one launch.
+TUNED_FIRST = [Case((128, 56, 56, 64)), Case((128, 14, 14, 1024)), Case((32, 7, 7, 2048))]
 
 
 def cases(

@@ -1,4 +1,4 @@
-"""The table of GPU measurements, which `python -m bench --suite tune` writes."""
+"""The table of GPU measurements, which `python -m bench --tune` writes."""
 
 import functools
 import json

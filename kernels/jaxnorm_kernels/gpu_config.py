@@ -58,7 +58,10 @@ class GpuConfig(NamedTuple):
     def rows_to_fold(self, rows: int, channels: int) -> int:
         return math.gcd(rows, self.columns // math.gcd(channels, self.columns)) if self.fold else 1
 
+    def strips(self, rows: int, channels: int) -> int:
+        width = channels * self.rows_to_fold(rows, channels)
+        return width // math.gcd(width, self.columns)
+
     def with_blocks(self, blocks: int, rows: int, channels: int) -> Self:
         """With as many ranges as give up to that many blocks."""
-        width = channels * self.rows_to_fold(rows, channels)
-        return self._replace(ranges=max(blocks * math.gcd(width, self.columns) // width, 1))
+        return self._replace(ranges=max(blocks // self.strips(rows, channels), 1))

@@ -1,0 +1,93 @@
+"""Searches the GPU kernels' tile sizes, and writes the table that `implementation=None` reads."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from bench.cases import Case
+from bench.deadline import Deadline
+from bench.race import FLAX, Result, race
+from bench.report import Report
+from jaxnorm import _tuned
+from jaxnorm_kernels.gpu_config import MOST_COLUMNS, SECTOR_BYTES, GpuConfig
+
+# A win must be this large at least, and larger than both spreads together.
+_LEAST_GAIN = 0.03
+_MOST_ROUNDS = 3
+
+
+def sweep(cases: Iterable[Case], report: Report, deadline: Deadline, *, quick: bool) -> None:
+    """Walks from each default config to faster neighbours. With `quick`, it takes one step."""
+    path = table_path(report.path)
+    table = _tuned.read(path) if path.exists() else []  # so that short runs add up
+    for case in deadline.within(cases):
+        best = GpuConfig.default(*_matrix(case))
+        tried: set[GpuConfig] = set()
+        for _ in range(1 if quick else _MOST_ROUNDS):
+            fresh = [config for config in neighbours(best, case) if config not in tried]
+            tried |= {best, *fresh}
+            configs = {_name(config): config for config in [best, *fresh]}
+            result = race(case, {"xla": "xla", **configs}, FLAX)
+            report.add("tuning", result)
+            row = _verdict(result, configs)
+            if row is None:
+                break
+            table = [old for old in table if old[:2] != row[:2]] + [row]
+            _tuned.write(path, table)
+            if row.config == best:
+                break
+            best = row.config
+
+
+def table_path(results: Path) -> Path:
+    return results.with_suffix(".table.json")
+
+
+def neighbours(config: GpuConfig, case: Case) -> list[GpuConfig]:
+    """Configs that differ in one choice."""
+    rows, channels, itemsize = _matrix(case)
+    sector = SECTOR_BYTES // itemsize
+    blocks = config.ranges * config.strips(rows, channels)
+    widths = [w for w in (config.columns // 2, config.columns * 2) if sector <= w <= MOST_COLUMNS]
+    found = [config._replace(columns=width) for width in widths]
+    if config.ranges > 1:
+        found = [other.with_blocks(blocks, rows, channels) for other in found]
+    found += [config._replace(ranges=r) for r in (config.ranges // 2, config.ranges * 2) if r]
+    if case.form != "add_relu":  # whose bits fix it at 8
+        unrolls = (config.unroll // 2, config.unroll * 2)
+        found += [config._replace(unroll=unroll) for unroll in unrolls if 2 <= unroll <= 16]
+    if channels % sector:
+        found += [config._replace(fold=not config.fold).with_blocks(blocks, rows, channels)]
+    elif channels >= 32 * sector:  # enough slabs to be worth a try
+        found += [config._replace(columns=sector, ranges=1)]
+    return [other for other in dict.fromkeys(found) if other != config]
+
+
+def _verdict(result: Result, configs: dict[str, GpuConfig]) -> _tuned.Row | None:
+    """None unless a config gave Flax's values. One that gave wrong ones has no timing."""
+    case, timings = result.case, result.timings
+    ours = [name for name in configs if name in timings]
+    if not ours or not {"xla", *FLAX} <= set(timings):
+        return None
+    best = min(ours, key=lambda name: timings[name].ms)
+    kernel = timings[best]
+    wins = all(
+        rival.ms / kernel.ms - 1 > max(_LEAST_GAIN, (rival.spread + kernel.spread) / 2)
+        for rival in (timings[name] for name in ("xla", *FLAX))
+    )
+    activation = None if case.form == "plain" else "relu"
+    problem = _tuned.Problem(
+        jax.devices()[0].device_kind, case.dtype, case.channels, activation, case.form == "add_relu"
+    )
+    return _tuned.Row(problem, _matrix(case)[0], configs[best], wins)
+
+
+def _matrix(case: Case) -> tuple[int, int, int]:
+    return math.prod(case.shape[:-1]), case.channels, jnp.dtype(case.dtype).itemsize
+
+
+def _name(config: GpuConfig) -> str:
+    return f"c{config.columns} r{config.ranges} u{config.unroll}" + " fold" * config.fold
