@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorm._activations import ACTIVATIONS
-from jaxnorm._moments import Moments, average, from_sums, merge
+from jaxnorm._moments import Moments, average, from_sums, merge, rounded_average
 from jaxnorm._operands import Operands, Spec, usable
 from jaxnorm._pool import Pool
 from jaxnorm_kernels import Backend, Reduction, Rows, TwoPasses
@@ -187,11 +187,11 @@ def _measure(masked: bool, rows: Rows, parameters: _Parameters) -> Moments:
 
     if masked:  # a share of the rows need not hold a share of the counted values
         total, count = rows.sum(values, None)
-        pivot = average(total, count)
+        pivot = rounded_average(total, count)
     else:
         sample = rows.sample(_PIVOT_SHARE)
         (total,) = sample.sum(values, None)
-        pivot = average(total, jnp.full_like(total, sample.count))
+        pivot = rounded_average(total, jnp.full_like(total, sample.count))
         count = jnp.full_like(total, rows.count)
     return from_sums(count, pivot, *rows.sum(deviations, pivot))
 

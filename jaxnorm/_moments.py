@@ -38,9 +38,15 @@ def average(total: Array, count: Array) -> Array:
     return total / jnp.maximum(count, 1)
 
 
+def rounded_average(total: Array, count: Array) -> Array:
+    """As `average`, with the very same value in all its uses."""
+    # XLA redoes a product in each fusion, where it may become half of an unrounded multiply-add.
+    return jnp.minimum(average(total, count), jnp.finfo(total.dtype).max)
+
+
 def from_sums(count: Array, pivot: Array, deviations: Array, squares: Array) -> Moments:
     """The moments of values whose distances from `pivot` have the given sum and sum of squares."""
-    offset, square = average(deviations, count), average(squares, count)
+    offset, square = rounded_average(deviations, count), average(squares, count)
     mean, var = pivot + offset, square - offset * offset
     constant = var < _CONSTANT_BELOW * square
     mean_low = offset - (mean - pivot)
@@ -55,5 +61,5 @@ def merge(parts: Parts) -> Moments:
         return part.count * d, part.count * (part.var + d * d)
 
     count, total = parts.sum(lambda part, _: (part.count, part.count * part.mean), None)
-    pivot = average(total, count)
+    pivot = rounded_average(total, count)
     return from_sums(count, pivot, *parts.sum(deviations, pivot))

@@ -49,6 +49,19 @@ def test_gradients_on_a_large_offset(impl):
     assert_matches_oracle((x + np.float32(1e6), *rest), impl, activation="tanh")
 
 
+@pytest.mark.parametrize("pooled", [False, True])
+def test_the_mean_is_taken_off_to_the_last_bit(jnp_impl, pooled):
+    """With a count that is no power of two, a fused multiply-add can round the mean two ways."""
+    x = inputs((3, 333, 32))[0] + np.float32(1e4)
+
+    def layer(x, **pool):
+        return batch_norm(x, None, training=True, **pool, **jnp_impl)[0]
+
+    in_parts = jax.vmap(lambda part: layer(part, axis_name="parts"), axis_name="parts")
+    y = jax.jit(in_parts if pooled else layer)(x)
+    assert_close(y.reshape(-1, 32), standard(x.reshape(-1, 32)))
+
+
 @pytest.mark.parametrize(("rows", "masked"), [(7, False), (1111, False), (1111, True)])
 @pytest.mark.sampled("1111-False")
 def test_constant_channels_give_exactly_zero(impl, rows, masked):

@@ -13,7 +13,7 @@ import pytest
 from jaxnorm import __main__ as program
 from jaxnorm import _oracle as oracle
 from jaxnorm import _tolerances, _trials, testing
-from jaxnorm_kernels import cpu
+from jaxnorm_kernels.cpu import Cpu
 from support import inputs
 from test_hard_inputs import million_rows
 
@@ -108,8 +108,8 @@ def spoils_the_smallest_channel(map_rows, *arguments):
 
 
 def mutate(monkeypatch, name, mutant):
-    right = getattr(cpu, name)
-    monkeypatch.setattr(cpu, name, lambda *arguments: mutant(right, *arguments))
+    right = getattr(Cpu(), name)
+    monkeypatch.setattr(Cpu, name, lambda _, *arguments: mutant(right, *arguments))
 
 
 def on_cpu(*arrays):

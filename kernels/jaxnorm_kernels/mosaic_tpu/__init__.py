@@ -6,9 +6,10 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxnorm_kernels import Axes, TileFunction, whole_array
+from jaxnorm_kernels import Axes, TileFunction
 from jaxnorm_kernels.matrix import Matrix
 from jaxnorm_kernels.mosaic_tpu import blocks, kernel
+from jaxnorm_kernels.whole_array import WholeArray
 
 # Pallas lowers float16 too, but the TPU compiler then fails to load it.
 _FLOATS = ("float32", "bfloat16")
@@ -17,8 +18,8 @@ _LONGEST_CHAIN = 256
 
 
 @dataclasses.dataclass(frozen=True)
-class MosaicTpu:
-    """A `Backend`. With `interpret`, the kernel runs on the CPU, with race detection."""
+class MosaicTpu(WholeArray):
+    """With `interpret`, the kernel runs on the CPU, with race detection."""
 
     interpret: bool
 
@@ -27,7 +28,7 @@ class MosaicTpu:
     ) -> tuple[Array, ...]:
         matrix = _matrix(fn, tiles, vectors, row_axes)
         if 0 in matrix.shape:
-            return whole_array.sum_rows(fn, tiles, vectors, row_axes)
+            return super().sum_rows(fn, tiles, vectors, row_axes)
         sums = kernel.run(fn, tiles, vectors, matrix, summed=True, interpret=self.interpret)
         if len(sums[0]) > _LONGEST_CHAIN:
             sums = self.sum_rows(lambda parts, _: parts, sums, None, (0,))
@@ -38,7 +39,7 @@ class MosaicTpu:
     ) -> tuple[Array, ...]:
         matrix = _matrix(fn, tiles, vectors, row_axes)
         if 0 in matrix.shape:
-            return whole_array.map_rows(fn, tiles, vectors, row_axes)
+            return super().map_rows(fn, tiles, vectors, row_axes)
         results = kernel.run(fn, tiles, vectors, matrix, summed=False, interpret=self.interpret)
         return tuple(map(matrix.restore, results))
 
