@@ -4,8 +4,10 @@ Given `term.sum(0)`, XLA:CPU writes each term out at the size of the input and t
 Here small blocks of rows are added in registers first, so the terms never reach memory.
 """
 
+import functools
 import itertools
 import math
+import operator
 from typing import Any
 
 import jax
@@ -15,7 +17,7 @@ from jax import Array, lax
 from jaxnorm_kernels import Axes, TileFunction
 from jaxnorm_kernels.whole_array import WholeArray
 
-# Rows in a block, best first. LLVM unrolls 8; with 16, a bfloat16 step takes 1.5 times as long.
+# Rows in a block, best first. A step takes about 1.1 times as long with 4, and 1.5 times with 16.
 _BLOCK_ROWS = (8, 7, 9, 6, 5)
 # The most block sums that are added one after another, which bounds the rounding error.
 _LONGEST_CHAIN = 256
@@ -28,7 +30,7 @@ class Cpu(WholeArray):
     def map_rows(
         self, fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes
     ) -> tuple[Array, ...]:
-        return fn(tiles, jax.tree.map(_computed_once, vectors))
+        return fn(tiles, _computed_once(vectors))
 
     def sum_rows(
         self, fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes
@@ -74,17 +76,19 @@ def _sum_blocks(fn: TileFunction, tiles: Any, vectors: Any) -> tuple[list[Array]
     done = chains * chain * block * fold
 
     def blocks(tile: Array) -> Array:
-        return tile[:done].reshape(chains, chain, block, *inner[:-1], fold * inner[-1])
+        # A block's rows lie far apart, as streams that the prefetcher can follow.
+        return tile[:done].reshape(block, chains, chain, *inner[:-1], fold * inner[-1])
 
     def add_up(term: Array) -> Array:
-        sums = term.sum(2)
+        # Spelled out: LLVM vectorizes a reduction only if it unrolls it, which it won't for GELU.
+        sums = functools.reduce(operator.add, jnp.unstack(term))
         if len(inner) == 1:
             # A product with ones, because XLA would merge a second reduction into the first.
             ones = jnp.ones((chains, chain), sums.dtype)
             sums = jnp.einsum("bk,bkc->bc", ones, sums, precision=lax.Precision.HIGHEST)
         return sums.reshape(-1, *inner)
 
-    vectors = jax.tree.map(lambda vector: _computed_once(jnp.tile(vector, fold)), vectors)
+    vectors = _computed_once(jax.tree.map(lambda vector: jnp.tile(vector, fold), vectors))
     terms = fn(jax.tree.map(blocks, tiles), jax.tree.map(lambda v: v[None, None], vectors))
     # A CPU fusion has one output, so two terms share a pass as the halves of a complex number.
     pairs = [add_up(lax.complex(*terms[i : i + 2])) for i in range(0, len(terms) - 1, 2)]
@@ -103,7 +107,11 @@ def _factor(rows: int) -> tuple[int, int, int]:
     return blocks // chain, chain, block
 
 
-def _computed_once(vector: Array) -> Array:
-    """Stops XLA from fusing a vector's arithmetic into the pass and redoing it for every row."""
-    # JAX 0.10 drops barriers before it fuses, but it never repeats a division.
-    return vector / lax.optimization_barrier(jnp.ones_like(vector))
+def _computed_once(vectors: Any) -> Any:
+    """Stops XLA from fusing the vectors' arithmetic into the pass and redoing it for every row."""
+    leaves, tree = jax.tree.flatten(vectors)
+    if jax.__version_info__ < (0, 11) and leaves:
+        # It drops barriers before it fuses, but does not repeat a concatenation.
+        stacked = lax.optimization_barrier(jnp.stack(leaves))
+        return jax.tree.unflatten(tree, jnp.unstack(stacked))
+    return jax.tree.map(lax.optimization_barrier, vectors)
