@@ -5,7 +5,6 @@ Here small blocks of rows are added in registers first, so the terms never reach
 """
 
 import functools
-import itertools
 import math
 import operator
 from typing import Any
@@ -15,10 +14,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorm_kernels import Axes, TileFunction
+from jaxnorm_kernels.matrix import Matrix
 from jaxnorm_kernels.whole_array import WholeArray
 
 # Rows in a block, best first. A step takes about 1.1 times as long with 4, and 1.5 times with 16.
-_BLOCK_ROWS = (8, 7, 9, 6, 5)
+_BLOCK_ROWS = (8, 7, 9, 6, 5, 4)
 # The most block sums that are added one after another, which bounds the rounding error.
 _LONGEST_CHAIN = 256
 _SHORTEST_CHAIN = 16
@@ -36,64 +36,69 @@ class Cpu(WholeArray):
         self, fn: TileFunction, tiles: Any, vectors: Any, row_axes: Axes
     ) -> tuple[Array, ...]:
         shape = jax.tree.leaves(tiles)[0].shape
-        outer = _outer_row_axes(shape, row_axes)
-        rows = math.prod(shape[axis] for axis in outer)
-        if rows == 1 or 0 in shape:
+        if 0 in shape or not row_axes:
             return super().sum_rows(fn, tiles, vectors, row_axes)
-
-        def rows_first(array: Array) -> Array:
-            moved = jnp.moveaxis(array, outer, range(len(outer)))
-            return moved.reshape(-1, *moved.shape[len(outer) :])
-
-        tiles = jax.tree.map(lambda tile: rows_first(jnp.broadcast_to(tile, shape)), tiles)
-        vectors = jax.tree.map(rows_first, vectors)
-        others = [axis for axis in range(len(shape)) if axis not in outer]
-        summed = (0, *(i + 1 for i, axis in enumerate(others) if axis in row_axes))
-
-        parts, done = _sum_blocks(fn, tiles, vectors)
-        sums = [part.sum(summed, keepdims=True) for part in parts]
-        if done < rows:
+        tiles = jax.tree.map(lambda t: _as_slabs(jnp.broadcast_to(t, shape), row_axes), tiles)
+        vectors = jax.tree.map(lambda vector: vector.reshape(1, -1, 1), vectors)
+        sums, done = _sum_blocks(fn, tiles, vectors)
+        if done < len(jax.tree.leaves(tiles)[0]):
             tail = jax.tree.map(lambda tile: tile[done:], tiles)
-            sums = list(map(jnp.add, sums, super().sum_rows(fn, tail, vectors, summed)))
-        channel_shape = [1 if axis in row_axes else size for axis, size in enumerate(shape)]
-        return tuple(total.reshape(channel_shape) for total in sums)
+            rest = super().sum_rows(fn, tail, vectors, (0, 2))
+            sums = [total + more.ravel() for total, more in zip(sums, rest, strict=True)]
+        return tuple(map(Matrix(shape, row_axes).per_channel, sums))
 
 
-def _outer_row_axes(shape: tuple[int, ...], row_axes: Axes) -> Axes:
-    """The largest run of adjacent row axes, but for the last axis, along which loops vectorize."""
-    groups = itertools.groupby(range(len(shape) - 1), lambda axis: axis in row_axes)
-    runs = [tuple(run) for is_rows, run in groups if is_rows]
-    return max(runs, key=lambda run: math.prod(shape[axis] for axis in run), default=())
+def _as_slabs(array: Array, row_axes: Axes) -> Array:
+    """`[rows, channels, run]`, where a run is the row axes that follow the last channel axis."""
+    channels = [axis for axis in range(array.ndim) if axis not in row_axes]
+    outer = [axis for axis in row_axes if axis < max(channels, default=array.ndim)]
+    rows, width = (math.prod(array.shape[axis] for axis in axes) for axes in (outer, channels))
+    slabs = jnp.moveaxis(array, outer, range(len(outer))).reshape(rows, width, -1)
+    if rows >= min(_BLOCK_ROWS):
+        return slabs
+    # Too few rows for a block, so pieces of each run stand in for them.
+    pieces = next((size for size in _BLOCK_ROWS if slabs.shape[2] % size == 0), 1)
+    return jnp.moveaxis(slabs.reshape(rows, width, pieces, -1), 2, 0).reshape(pieces * rows, width, -1)
 
 
 def _sum_blocks(fn: TileFunction, tiles: Any, vectors: Any) -> tuple[list[Array], int]:
-    """Partial sums over axis 0 for each term, and how many of the first rows they cover."""
-    rows, *inner = jax.tree.leaves(tiles)[0].shape
+    """The sum of each term over the first rows of slabs, and how many rows that is."""
+    rows, channels, run = jax.tree.leaves(tiles)[0].shape
     # Rows too narrow to fill a register are laid side by side.
-    narrow = len(inner) == 1 and inner[0] < 4 * _LANES and rows >= _LANES * _LONGEST_CHAIN
-    fold = _LANES // math.gcd(_LANES, inner[0]) if narrow else 1
+    narrow = run == 1 and channels < 4 * _LANES and rows >= _LANES * _LONGEST_CHAIN
+    fold = _LANES // math.gcd(_LANES, channels) if narrow else 1
     chains, chain, block = _factor(rows // fold)
     done = chains * chain * block * fold
+    inner = (fold * channels,) if run == 1 else (channels, run)
 
     def blocks(tile: Array) -> Array:
         # A block's rows lie far apart, as streams that the prefetcher can follow.
-        return tile[:done].reshape(block, chains, chain, *inner[:-1], fold * inner[-1])
+        return tile[:done].reshape(block, chains, chain, *inner)
+
+    def beside_blocks(vector: Array) -> Array:
+        return jnp.tile(vector.ravel(), fold).reshape(1, 1, 1, -1, *[1] * (run > 1))
 
     def add_up(term: Array) -> Array:
         # Spelled out: LLVM vectorizes a reduction only if it unrolls it, which it won't for GELU.
         sums = functools.reduce(operator.add, jnp.unstack(term))
-        if len(inner) == 1:
-            # A product with ones, because XLA would merge a second reduction into the first.
-            ones = jnp.ones((chains, chain), sums.dtype)
-            sums = jnp.einsum("bk,bkc->bc", ones, sums, precision=lax.Precision.HIGHEST)
-        return sums.reshape(-1, *inner)
+        # Then a product with ones, because XLA would merge a reduction into that fusion.
+        if run == 1:
+            sums = _product("bk,bkc->bc", jnp.ones((chains, chain), sums.dtype), sums)
+            return sums.reshape(-1, channels, 1)
+        length = max(n for n in range(1, _LANES * _LONGEST_CHAIN + 1) if run % n == 0)
+        sums = _product("rk,k->r", sums.reshape(-1, length), jnp.ones(length, sums.dtype))
+        return sums.reshape(-1, channels, run // length)
 
-    vectors = _computed_once(jax.tree.map(lambda vector: jnp.tile(vector, fold), vectors))
-    terms = fn(jax.tree.map(blocks, tiles), jax.tree.map(lambda v: v[None, None], vectors))
+    terms = fn(jax.tree.map(blocks, tiles), _computed_once(jax.tree.map(beside_blocks, vectors)))
     # A CPU fusion has one output, so two terms share a pass as the halves of a complex number.
     pairs = [add_up(lax.complex(*terms[i : i + 2])) for i in range(0, len(terms) - 1, 2)]
     parts = [half for pair in pairs for half in (pair.real, pair.imag)]
-    return parts + [add_up(term) for term in terms[len(parts) :]], done
+    parts += [add_up(term) for term in terms[len(parts) :]]
+    return [part.sum((0, 2)) for part in parts], done
+
+
+def _product(subscripts: str, left: Array, right: Array) -> Array:
+    return jnp.einsum(subscripts, left, right, precision=lax.Precision.HIGHEST)
 
 
 def _factor(rows: int) -> tuple[int, int, int]:
