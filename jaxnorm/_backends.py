@@ -12,7 +12,11 @@ from jaxnorm_kernels.cpu import Cpu
 from jaxnorm_kernels.gpu_config import SECTOR_BYTES, GpuConfig
 from jaxnorm_kernels.per_shard import PerShard
 from jaxnorm_kernels.whole_array import PORTABLE, WholeArray
+from jaxnorm_kernels.xla_gpu import XlaGpu
 
+_XLA: dict[str | None, Backend] = {"cpu": Cpu(), "cuda": XlaGpu()}
+# Eight of the tallest tiles. With fewer rows, the kernels might pad the arrays to pack bits.
+_FEWEST_ROWS_FOR_BITS = 512
 _HAS_GPU_KERNELS = jax.__version_info__ >= (0, 11, 2)
 
 
@@ -30,7 +34,7 @@ def choose(
         name, config = "mosaic_gpu", row.config
     backend: Backend
     if name == "xla":
-        backend = Cpu() if platform == "cpu" else WholeArray()
+        backend = _XLA.get(platform, WholeArray())
     else:
         backend = _kernels(name, x, platform, spec.interpret, config)
     mesh = x.sharding.mesh
@@ -56,6 +60,7 @@ def saves_bits(spec: Spec, operands: Operands) -> bool:
         and operands.mask is None
         and spec.is_plain_matrix(x)
         and not _is_symbolic(x)
+        and spec.rows(x) >= _FEWEST_ROWS_FOR_BITS
         and spec.rows(x) % ROWS_PER_BYTE == 0
         and x.shape[-1] * x.dtype.itemsize % SECTOR_BYTES == 0  # or rows may need folding
         and (spec.implementation == "mosaic_gpu" or _measured(spec, operands) is not None)

@@ -1,6 +1,12 @@
 """Compiles for an H100 with XLA's real GPU compiler, which needs no GPU or driver."""
 
+import importlib.util
+import math
+import re
+from typing import NamedTuple
+
 import jax
+import pytest
 from jax.experimental import topologies
 
 _H100_SXM = {
@@ -23,10 +29,38 @@ _H100_SXM = {
     "memory_bandwidth": 3352 * 10**9,
     "cuda_compute_capability": "{ major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }",
 }
+_NO_LAUNCH = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
+_ITEMSIZES = {"pred": 1, "s8": 1, "u8": 1, "bf16": 2, "f16": 2, "f32": 4, "s32": 4, "c64": 8}
+
+
+class Launch(NamedTuple):
+    is_kernel: bool
+    largest: int
+    """The number of values in its largest result."""
+    moved: int
+    """The bytes of its operands and results."""
+
+
+def launches(compiled):
+    found, nbytes = [], {}
+    program = compiled.as_text().split("ENTRY")[1]
+    instruction = r"(%\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(.*)"
+    for name, types, operation, operands, rest in re.findall(instruction, program):
+        results = [
+            (math.prod(map(int, re.findall(r"\d+", shape))), _ITEMSIZES[dtype])
+            for dtype, shape in re.findall(r"(\w+)\[([\d,]*)\]", types)
+        ]
+        nbytes[name] = sum(size * itemsize for size, itemsize in results)
+        if operation not in _NO_LAUNCH:
+            moved = sum(nbytes[array] for array in [name, *re.findall(r"%[\w.-]+", operands)])
+            found.append(Launch('target="mosaic_gpu' in rest, max(results)[0], moved))
+    return found
 
 
 def compile(function, arguments):
     """`arguments` is a pytree of anything with a shape and a dtype."""
+    if not importlib.util.find_spec("jax_cuda13_plugin"):
+        pytest.skip("needs jax-cuda13-plugin, which `make test` installs on Linux")
     fields = " ".join(f"{name}: {value}" for name, value in _H100_SXM.items())
     target = (
         f'gpu_device_info {{ {fields} }} platform_name: "CUDA" '

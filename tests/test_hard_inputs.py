@@ -121,6 +121,13 @@ def test_variance_of_a_million_rows_in_the_kernel():
     assert_accurate(first_step(x, implementation="mosaic_gpu", interpret=interpret)[1], x)
 
 
+@pytest.mark.parametrize("rows", [2**22, 4_000_037])
+def test_variance_with_the_channels_first(rows):
+    channels = million_rows(rows)
+    x = np.stack([channels["step after a sixteenth"], channels["swamped"]]).astype(np.float32)
+    assert_accurate(batch_norm(x, RunningStats.init(2), axis=0, training=True)[1], x.T)
+
+
 def test_variance_of_ten_million_rows():
     channels = million_rows(10_000_019)
     x = np.stack([channels["step after a sixteenth"], channels["swamped"]], 1).astype(np.float32)

@@ -1,8 +1,6 @@
 """What can be checked of the GPU kernels, beyond their values, without a GPU."""
 
 import functools
-import importlib.util
-import math
 import re
 from typing import NamedTuple
 from unittest import mock
@@ -17,6 +15,8 @@ from hypothesis import strategies as st
 import h100
 import jaxnorm
 import support
+from bench import layers
+from bench.cases import Case
 from jaxnorm_kernels import Reduction, TwoPasses, bits
 from jaxnorm_kernels.gpu_config import GpuConfig
 from jaxnorm_kernels.whole_array import PORTABLE
@@ -24,7 +24,6 @@ from support import train
 
 pytestmark = pytest.mark.kernel
 S = jax.ShapeDtypeStruct
-NO_LAUNCH = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "custom-call"}
 
 
 def training_step(shape, dtype, activation, *, residual=False, masked=False, **options):
@@ -64,23 +63,15 @@ class Compiled(NamedTuple):
 @pytest.fixture
 def compile_step(tmp_path, monkeypatch):
     """Compiles `training_step` for an H100, and asserts that no register spills."""
-    if not importlib.util.find_spec("jax_cuda13_plugin"):
-        pytest.skip("needs jax-cuda13-plugin, which `make test` installs on Linux")
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
 
     def compile_step(*arguments, **options):
-        program = h100.compile(*training_step(*arguments, **options)).as_text().split("ENTRY")[1]
-        kernels = program.count('custom_call_target="mosaic_gpu')
+        launches = h100.launches(h100.compile(*training_step(*arguments, **options)))
+        kernels = sum(launch.is_kernel for launch in launches)
         reports = "".join(path.read_text() for path in tmp_path.glob("*.ptxas"))
         assert reports.count("for 'sm_90a'") == kernels
         assert set(re.findall(r"(\d+) bytes spill (?:stores|loads)", reports)) == {"0"}
-
-        sizes = []
-        for types, operation in re.findall(r" = (\(.*?\)|\S+) ([\w-]+)\(", program):
-            if operation not in NO_LAUNCH:
-                shapes = re.findall(r"\[([\d,]*)\]", types)
-                sizes.append(max(math.prod(map(int, re.findall(r"\d+", s))) for s in shapes))
-        assert program.count("custom-call(") == kernels
+        sizes = [launch.largest for launch in launches if not launch.is_kernel]
         return Compiled(kernels, sizes, [path.read_text() for path in tmp_path.glob("*.ptx")])
 
     return compile_step
@@ -94,7 +85,7 @@ def compile_step(tmp_path, monkeypatch):
         ((32, 7, 7, 2048), "bfloat16", "relu", True, 2),
         ((128, 28, 28, 512), "float32", "relu6", True, 4),
         ((7, 57, 57, 72), "float16", "silu", True, 4),
-        ((256, 1024), "float32", None, False, 2),
+        ((256, 1024), "bfloat16", "relu", True, 2),
     ],
     ids=str,
 )
@@ -132,6 +123,22 @@ def test_folded_rows_are_not_copied(compile_step):
     assert max(compiled.xla_launches) < 64 * 56 * 56 * 3 / 16
 
 
+@pytest.mark.parametrize(
+    "case", [Case((128, 56, 56, 64)), Case((32, 7, 7, 2048), form="add_relu")], ids=str
+)
+def test_xla_is_planned_no_worse_than_flax(case):
+    """This is the default on a GPU. A slice counts as its whole array, which is against us."""
+    arrays = ["x", "dy"] + ["residual"] * (case.form == "add_relu")
+    inputs = dict.fromkeys(arrays, S(case.shape, case.dtype))
+    inputs |= dict.fromkeys(["scale", "bias", "mean", "var"], S(case.shape[-1:], "float32"))
+    ours, flax = (
+        h100.launches(h100.compile(layers.step(case, ours=ours), (inputs,)))
+        for ours in (True, False)
+    )
+    assert len(ours) <= len(flax)
+    assert sum(launch.moved for launch in ours) < sum(launch.moved for launch in flax)
+
+
 def test_less_than_a_tile_compiles(compile_step):
     assert compile_step((5, 1), "float16", "sigmoid").kernels == 2
 
@@ -142,8 +149,8 @@ def test_less_than_a_tile_compiles(compile_step):
     [
         ((203, 64), "bfloat16", GpuConfig(64, ranges=5, unroll=2), False),
         ((150, 128), "float32", GpuConfig(128, ranges=19, unroll=1), False),  # two steps to merge
-        ((5, 8, 7, 64), "bfloat16", GpuConfig(64, ranges=2), True),  # bits, ragged
-        ((40, 16), "float32", GpuConfig(16, ranges=1), True),  # bits, padded
+        ((10, 8, 7, 64), "bfloat16", GpuConfig(64, ranges=2), True),  # bits, ragged
+        ((520, 8), "float32", GpuConfig(4, ranges=1), True),  # bits, padded
         ((1104, 6), "float16", GpuConfig(32, ranges=2, unroll=1, fold=True), False),
     ],
     ids=str,
@@ -195,7 +202,7 @@ def test_bits_mean_the_same_to_the_kernels_and_to_jnp():
 
 @pytest.mark.parametrize("name", ["grad of vmap", "grad of named vmap", "jvp", "grad of grad"])
 def test_bits_under_transforms(name):
-    x, scale, bias, residual, dy = support.inputs((2, 16, 8), residual=True)
+    x, scale, bias, residual, dy = support.inputs((2, 512, 8), residual=True)
 
     def transformed(options):
         def layer(x, residual, **pool):

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxnorm
+from jaxnorm import _backends
 from jaxnorm import _oracle as oracle
 from support import assert_close, assert_matches_oracle, inputs, train
 
@@ -24,6 +25,7 @@ LAYOUTS = [
     ((5, 257), -1, "bfloat16"),
     ((9, 6, 5, 7), 1, "float32"),
     ((1, 6, 5, 7), 1, "bfloat16"),
+    ((2, 3, 4099), 1, "float32"),
     ((5, 37), 0, "float32"),
     ((4, 3, 11, 2), (-1, 1), "float32"),
 ]
@@ -59,6 +61,14 @@ def test_masked_nan_and_infinity_reach_nothing(impl, mask_shape, dtype):
     # An empty channel has variance 0, and this epsilon keeps its outputs of ordinary size.
     options = {"mask": mask, "activation": "silu", "epsilon": 0.5}
     assert_matches_oracle((x, scale, bias, residual, dy), impl, **options)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_xla_backends_of_other_platforms(platform, monkeypatch):
+    choose = _backends.choose
+    monkeypatch.setattr(_backends, "choose", lambda a, b, _, **kw: choose(a, b, platform, **kw))
+    arrays = inputs((41, 3, len(platform)), residual=True)  # a shape that nothing has cached
+    assert_matches_oracle(arrays, {}, activation="relu", mask=arrays[0] > 1)
 
 
 def test_residual_keeps_its_own_dtype(impl):

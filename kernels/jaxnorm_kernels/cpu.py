@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxnorm_kernels import Axes, TileFunction
 from jaxnorm_kernels.matrix import Matrix
-from jaxnorm_kernels.whole_array import WholeArray
+from jaxnorm_kernels.whole_array import WholeArray, in_pairs
 
 # Rows in a block, best first. A step takes about 1.1 times as long with 4, and 1.5 times with 16.
 _BLOCK_ROWS = (8, 7, 9, 6, 5, 4)
@@ -58,7 +58,9 @@ def _as_slabs(array: Array, row_axes: Axes) -> Array:
         return slabs
     # Too few rows for a block, so pieces of each run stand in for them.
     pieces = next((size for size in _BLOCK_ROWS if slabs.shape[2] % size == 0), 1)
-    return jnp.moveaxis(slabs.reshape(rows, width, pieces, -1), 2, 0).reshape(pieces * rows, width, -1)
+    return jnp.moveaxis(slabs.reshape(rows, width, pieces, -1), 2, 0).reshape(
+        pieces * rows, width, -1
+    )
 
 
 def _sum_blocks(fn: TileFunction, tiles: Any, vectors: Any) -> tuple[list[Array], int]:
@@ -90,11 +92,7 @@ def _sum_blocks(fn: TileFunction, tiles: Any, vectors: Any) -> tuple[list[Array]
         return sums.reshape(-1, channels, run // length)
 
     terms = fn(jax.tree.map(blocks, tiles), _computed_once(jax.tree.map(beside_blocks, vectors)))
-    # A CPU fusion has one output, so two terms share a pass as the halves of a complex number.
-    pairs = [add_up(lax.complex(*terms[i : i + 2])) for i in range(0, len(terms) - 1, 2)]
-    parts = [half for pair in pairs for half in (pair.real, pair.imag)]
-    parts += [add_up(term) for term in terms[len(parts) :]]
-    return [part.sum((0, 2)) for part in parts], done
+    return [part.sum((0, 2)) for part in in_pairs(add_up, terms)], done
 
 
 def _product(subscripts: str, left: Array, right: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -40,6 +41,13 @@ class WholeArray(Backend):
 
 
 PORTABLE = WholeArray(may_slice=False)
+
+
+def in_pairs(add_up: Callable[[Array], Array], terms: Sequence[Array]) -> tuple[Array, ...]:
+    """`add_up` of each term. Two go together as a complex number, and so share one pass."""
+    pairs = [add_up(lax.complex(*terms[i : i + 2])) for i in range(0, len(terms) - 1, 2)]
+    halves = [half for pair in pairs for half in (pair.real, pair.imag)]
+    return (*halves, *map(add_up, terms[len(halves) :]))
 
 
 @dataclasses.dataclass(frozen=True)
