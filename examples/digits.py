@@ -78,7 +78,9 @@ def train_and_test(name: str, model: ResNet, epochs: int) -> Result:
     variables = jax.jit(model.init, static_argnums=2)(jax.random.key(0), train_x[:1], False)
     state = variables["params"], variables["batch_stats"], optimizer.init(variables["params"])
     lowered = jax.jit(step).lower(state, train_x[:BATCH], train_y[:BATCH])
-    ran = set(re.findall(r"jaxnorm_(xla|mosaic_gpu|reference)\b", lowered.as_text(debug_info=True)))
+    ran = set(
+        re.findall(r"jaxnorm_(xla|mosaic_[gt]pu|reference)\b", lowered.as_text(debug_info=True))
+    )
     compiled = lowered.compile()
     with tqdm(batches, desc=f"{name:8}", unit="step") as progress:
         for batch in progress:
@@ -93,7 +95,9 @@ def train_and_test(name: str, model: ResNet, epochs: int) -> Result:
 def main(argv: list[str] | None = None) -> dict[str, Result]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=12, choices=range(1, 1001), metavar="N")
-    parser.add_argument("--implementation", choices=["xla", "mosaic_gpu", "reference"])
+    parser.add_argument(
+        "--implementation", choices=["xla", "mosaic_gpu", "mosaic_tpu", "reference"]
+    )
     args = parser.parse_args(argv)
 
     start = time.perf_counter()

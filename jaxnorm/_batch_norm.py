@@ -75,9 +75,10 @@ def batch_norm(
         activation: "relu", "relu6", "leaky_relu", "silu", "gelu", "sigmoid" or "tanh", each as
             `jax.nn` defines it by default.
         residual: an array of the shape of `x`, added before the activation.
-        implementation: "xla" (which None selects), "mosaic_gpu" or "reference".
-        interpret: run the "mosaic_gpu" kernels in Pallas's interpreter, to check them without a
-            GPU. It is slow, and covers the forward pass and first reverse-mode derivatives.
+        implementation: "xla", "mosaic_gpu", "mosaic_tpu" or "reference". None is "xla", except
+            where the GPU kernels were measured to be faster.
+        interpret: run the GPU or TPU kernels in Pallas's interpreter, to check them on a
+            CPU. It is slow, and covers the forward pass and first reverse-mode derivatives.
 
     Returns:
         The output, in the float type of `x` (float32 for integers), and the new statistics.

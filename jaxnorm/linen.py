@@ -31,8 +31,8 @@ class BatchNorm(nn.BatchNorm):
 
     Attributes:
         activation: applied last, after the bias and the residual.
-        implementation: "xla" (which None selects), "mosaic_gpu" or "reference".
-        interpret: run the "mosaic_gpu" kernels in Pallas's interpreter.
+        implementation: "xla", "mosaic_gpu", "mosaic_tpu" or "reference". None picks one.
+        interpret: run the GPU or TPU kernels in Pallas's interpreter.
         unbiased: track the unbiased variance, as PyTorch does.
         debias: give the initial statistics no weight, so that inference is right after one step.
             It adds the variables `weight` and `skipped`. `momentum=None` implies it.
