@@ -43,7 +43,7 @@ def main(argv: list[str]) -> int:
 
     def finish(complete: bool = False) -> int:
         report.finish(complete=complete)
-        return int(any(result.failures for _, result in report.compared()))
+        return int(any(result.failures for _, result in report.rows))
 
     plan = _plan(args)
     with deadline.enforced(finish):

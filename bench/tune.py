@@ -3,20 +3,23 @@
 import math
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from bench.cases import Case
+from bench.cases import Case, layer_inputs
 from bench.deadline import Deadline
 from bench.race import FLAX, Result, race
 from bench.report import Report
-from jaxnorm import _tuned
+from jaxnorm import _tuned, testing
 from jaxnorm_kernels.gpu_config import MOST_COLUMNS, SECTOR_BYTES, GpuConfig
 
 # A win must be this large at least, and larger than both spreads together.
 _LEAST_GAIN = 0.03
 _MOST_ROUNDS = 3
+# The oracle takes seconds for this many values.
+_MOST_CHECKED = 2**22
 
 
 def sweep(cases: Iterable[Case], report: Report, deadline: Deadline, *, quick: bool) -> None:
@@ -35,6 +38,7 @@ def sweep(cases: Iterable[Case], report: Report, deadline: Deadline, *, quick: b
             row = _verdict(result, configs)
             if row is None:
                 break
+            _check_against_the_oracle(row.config, case)
             table = [old for old in table if old[:2] != row[:2]] + [row]
             _tuned.write(path, table)
             if row.config == best:
@@ -63,7 +67,30 @@ def neighbours(config: GpuConfig, case: Case) -> list[GpuConfig]:
         found += [config._replace(fold=not config.fold).with_blocks(blocks, rows, channels)]
     elif channels >= 32 * sector:  # enough slabs to be worth a try
         found += [config._replace(columns=sector, ranges=1)]
-    return [other for other in dict.fromkeys(found) if other != config]
+    # Wishes that come to the same grid are one program.
+    grids = {
+        other._replace(
+            columns=other.strips(rows, channels), fold=other.rows_to_fold(rows, channels) > 1
+        ): other
+        for other in [*found, config]
+    }
+    return [other for other in grids.values() if other != config]
+
+
+def _check_against_the_oracle(config: Any, case: Case) -> None:
+    """The race checks values too loosely to see a few lost rows. A mismatch ends the run."""
+    rows = min(_matrix(case)[0], _MOST_CHECKED // case.channels // 16 * 16 + 8)  # a ragged end
+    inputs = layer_inputs(case._replace(shape=(rows, case.channels)), 1)[0]
+    testing.assert_parity(
+        *(inputs[name] for name in ("x", "scale", "bias")),
+        residual=inputs.get("residual"),
+        activation=_activation(case),
+        implementation=config,
+    )
+
+
+def _activation(case: Case) -> str | None:
+    return None if case.form == "plain" else "relu"
 
 
 def _verdict(result: Result, configs: dict[str, GpuConfig]) -> _tuned.Row | None:
@@ -78,9 +105,12 @@ def _verdict(result: Result, configs: dict[str, GpuConfig]) -> _tuned.Row | None
         rival.ms / kernel.ms - 1 > max(_LEAST_GAIN, (rival.spread + kernel.spread) / 2)
         for rival in (timings[name] for name in ("xla", *FLAX))
     )
-    activation = None if case.form == "plain" else "relu"
     problem = _tuned.Problem(
-        jax.devices()[0].device_kind, case.dtype, case.channels, activation, case.form == "add_relu"
+        jax.devices()[0].device_kind,
+        case.dtype,
+        case.channels,
+        _activation(case),
+        case.form == "add_relu",
     )
     return _tuned.Row(problem, _matrix(case)[0], configs[best], wins)
 

@@ -257,6 +257,18 @@ def test_padding_a_short_wide_input_takes_little_memory():
     assert max(int(rows) for rows in re.findall(r"tensor<(\d+)x50\d\d\dxf32>", text)) <= 8
 
 
+@settings(max_examples=300)
+@given(st.integers(1, 5000), st.integers(1000, 10**5), st.sampled_from([2, 4]))
+def test_folding_never_calls_for_padding(rows, channels, itemsize):
+    fold = GpuConfig.default(rows, channels, itemsize).rows_to_fold(rows, channels)
+    assert fold == 1 or rows // fold >= 128
+
+
+def test_too_many_features_are_refused():
+    with pytest.raises(ValueError, match="cannot address 35000001 features"):
+        lower_for_cuda(*training_step((129, 35_000_001), "bfloat16", None))
+
+
 def test_it_lowers_with_x64_on():
     with jax.enable_x64(True):
         step = training_step((333, 72), "float32", "relu6", masked=True)

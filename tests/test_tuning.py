@@ -79,12 +79,30 @@ def test_the_sweep_walks_to_the_fastest_right_config(xla_ms, wins, monkeypatch, 
         timings = {name: Timing(ms, 0.01, 5, 0.0, None, None) for name, ms in times.items()}
         return Result(case, Method(2, 2, True), timings, {}, 0.0)
 
+    checked, assert_parity = [], tune.testing.assert_parity
+
+    def check_on_xla(*arrays, implementation, **options):
+        checked.append(implementation)
+        assert_parity(*arrays, **options)
+
     monkeypatch.setattr(tune, "race", race)
+    monkeypatch.setattr(tune.testing, "assert_parity", check_on_xla)
     path = tmp_path / "run.json"
     earlier = _tuned.Row(PROBLEM, 64, ONE_LAUNCH, True)
     _tuned.write(tune.table_path(path), [earlier, earlier._replace(rows=8192)])
     tune.sweep([case], Report(path, ""), Deadline(), quick=False)
     assert _tuned.read(tune.table_path(path)) == [earlier, _tuned.Row(PROBLEM, 8192, goal, wins)]
+    assert checked[-1] == goal
+
+
+def test_a_config_that_fails_shows_in_the_exit_status(monkeypatch, tmp_path):
+    def race(case, implementations, peers):
+        return Result(case, Method(2, 2, True), {}, dict.fromkeys(implementations, "wrong"), 0.0)
+
+    monkeypatch.setattr(tune, "race", race)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert bench.main(["--tune", "--shapes", "64x8", "--json", str(tmp_path / "run.json")]) == 1
+    assert not list(tmp_path.glob("*.table.json"))
 
 
 def test_tuning_needs_a_gpu(monkeypatch):

@@ -42,8 +42,8 @@ class GpuConfig(NamedTuple):
     def default(cls, rows: int, channels: int, itemsize: int) -> Self:
         sector, line = SECTOR_BYTES // itemsize, _LINE_BYTES // itemsize
         fetched = rows * channels // math.gcd(channels, sector) * SECTOR_BYTES
-        if channels % sector and fetched > _FOLD_BYTES:
-            folded = cls(line, ranges=1, fold=True)
+        folded = cls(line, ranges=1, fold=True)
+        if channels % sector and fetched > _FOLD_BYTES and folded.rows_to_fold(rows, channels) > 1:
             return folded.with_blocks(_BLOCKS, rows, channels)
         if rows > _SLAB_ROWS:
             # Each block merges the summaries of all ranges, so two strips beat twice the ranges.
@@ -56,7 +56,10 @@ class GpuConfig(NamedTuple):
         return cls(min(columns, MOST_COLUMNS), ranges=1)
 
     def rows_to_fold(self, rows: int, channels: int) -> int:
-        return math.gcd(rows, self.columns // math.gcd(channels, self.columns)) if self.fold else 1
+        fold = math.gcd(rows, self.columns // math.gcd(channels, self.columns)) if self.fold else 1
+        while fold > 1 and rows // fold < THREADS:  # the highest tile must fit without padding
+            fold //= 2
+        return fold
 
     def strips(self, rows: int, channels: int) -> int:
         width = channels * self.rows_to_fold(rows, channels)

@@ -75,6 +75,11 @@ class MosaicGpu(Backend):
         if sum(jnp.issubdtype(tile.dtype, jnp.floating) for tile in jax.tree.leaves(tiles)) > 1:
             config = config._replace(unroll=max(config.unroll // 2, 1))
         grid = Grid.choose(config, matrix.folded, itemsize, bits)
+        if grid.chunk * grid.shape[1] >= 2**31:  # Mosaic's offsets within a tile are int32
+            raise ValueError(
+                f'implementation="mosaic_gpu" cannot address {matrix.channels} features (shape '
+                f'{matrix.shape}). Use implementation="xla".'
+            )
         return _View(matrix, grid, tiles, vectors, self.interpret)
 
 
