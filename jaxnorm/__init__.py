@@ -6,13 +6,34 @@ from typing import TYPE_CHECKING
 
 from jaxnorm._batch_norm import batch_norm
 from jaxnorm._running_stats import RunningStats
+from jaxnorm._scaling.maps import squash, unit_norm, unsquash
+from jaxnorm._scaling.ranges import MaxAbsScaler, MinMaxScaler, min_max
+from jaxnorm._scaling.robust import RobustScaler
+from jaxnorm._scaling.standard import Moments, StandardScaler, moments, standardize
+from jaxnorm._scaling.whitening import Whitener, whiten
 
 if TYPE_CHECKING:
     from jaxnorm import linen as linen
     from jaxnorm import nnx as nnx
     from jaxnorm import testing as testing
 
-__all__ = ["RunningStats", "batch_norm"]
+__all__ = [
+    "MaxAbsScaler",
+    "MinMaxScaler",
+    "Moments",
+    "RobustScaler",
+    "RunningStats",
+    "StandardScaler",
+    "Whitener",
+    "batch_norm",
+    "min_max",
+    "moments",
+    "squash",
+    "standardize",
+    "unit_norm",
+    "unsquash",
+    "whiten",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

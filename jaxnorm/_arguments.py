@@ -23,6 +23,14 @@ def as_array(name: str, value: Any) -> Any:
     """Makes an array of real numbers of `value`, without moving it to a device. None stays."""
     if value is None:
         return None
+    value = as_numbers(name, value)
+    if isinstance(value, np.ndarray) and value.dtype in (np.int64, np.uint64):
+        return value.astype(np.float32)  # JAX would first wrap them to 32 bits
+    return value
+
+
+def as_numbers(name: str, value: Any) -> Any:
+    """As `as_array`, but 64-bit integers stay as they are."""
     if not isinstance(value, jax.Array | np.ndarray):
         # NumPy cannot take a list of tracers, and JAX's error for strings names no argument.
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
@@ -32,8 +40,6 @@ def as_array(name: str, value: Any) -> Any:
             f"{name} must hold float16, bfloat16, float32, float64, integer or boolean values, "
             f"but got dtype {value.dtype}."
         )
-    if isinstance(value, np.ndarray) and value.dtype in (np.int64, np.uint64):
-        return value.astype(np.float32)  # JAX would first wrap them to 32 bits
     return value
 
 
@@ -159,14 +165,19 @@ def make_operands(
             )
         residual = sharded_like(residual.astype(float_dtype(residual.dtype)), x)
     if mask is not None:
-        shape = (1,) * (x.ndim - mask.ndim) + mask.shape
-        if len(shape) > x.ndim or any(m not in (1, n) for m, n in zip(shape, x.shape, strict=True)):
-            raise ValueError(
-                f"mask must broadcast to the shape of x, {x.shape}, but got {mask.shape}. A mask "
-                "for whole rows needs an axis of size 1 for the features, as in mask[..., None]."
-            )
-        mask = sharded_like(jnp.expand_dims(mask.astype(bool), range(x.ndim - mask.ndim)), x)
+        mask = sharded_like(broadcastable_mask(mask, x), x)
     return Operands(x, scale, bias, epsilon, residual, mask)
+
+
+def broadcastable_mask(mask: Any, x: Any) -> Any:
+    """`mask` as booleans, with the rank of `x`."""
+    shape = (1,) * (x.ndim - mask.ndim) + mask.shape
+    if len(shape) > x.ndim or any(m not in (1, n) for m, n in zip(shape, x.shape, strict=True)):
+        raise ValueError(
+            f"mask must broadcast to the shape of x, {x.shape}, but got {mask.shape}. A mask "
+            "for whole rows needs an axis of size 1 for the features, as in mask[..., None]."
+        )
+    return mask.astype(bool)[(None,) * (x.ndim - mask.ndim)]
 
 
 def _check_feature_shape(name: str, values: Array, x: Array, features: Axes) -> None:

@@ -35,7 +35,7 @@ def working_dtype(*dtypes: DTypeLike) -> np.dtype:
 
 def average(total: Array, count: Array) -> Array:
     """`total / count`, and 0 for the total of no values."""
-    return total / jnp.maximum(count, 1)
+    return total / jnp.where(count > 0, count, 1.0)
 
 
 def rounded_average(total: Array, count: Array) -> Array:

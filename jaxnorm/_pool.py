@@ -30,7 +30,7 @@ class Pool:
         """Adds a per-channel array over the pool, in one collective."""
         total = value.sum(self.axes, keepdims=True) if self.axes else value
         if self.groups:  # shard_map has no grouped psum
-            total = self._gather(total).sum(0)
+            total = self.gather(total).sum(0)
         elif self.names:
             total = lax.psum(total, self.names)
         return self._spread(total, value)
@@ -39,11 +39,12 @@ class Pool:
         """Pools each member's moments, in one collective."""
         pooled = merge(AllRows(local, self.axes)) if self.axes else local
         if self.names:
-            parts = Moments(*jnp.unstack(self._gather(jnp.stack(pooled)), axis=1))
+            parts = Moments(*jnp.unstack(self.gather(jnp.stack(pooled)), axis=1))
             pooled = Moments(*(field[0] for field in merge(AllRows(parts, (0,)))))
         return Moments(*(self._spread(field, local.mean) for field in pooled))
 
-    def _gather(self, value: Array) -> Array:
+    def gather(self, value: Array) -> Array:
+        """Stacks the value of each member on the named axes."""
         manual = set(self.names) <= set(jax.sharding.get_abstract_mesh().manual_axes)
         # "invarying" lets the result leave a shard_map as replicated.
         to = "invarying" if manual and not self.groups else "varying"

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import jaxnorm
 import support
 from jaxnorm import RunningStats, batch_norm
+from jaxnorm_kernels.gpu_config import GpuConfig
 from support import assert_close, assert_matches_oracle, column, inputs
 
 
@@ -118,7 +119,9 @@ def test_variance_of_a_million_rows_in_the_kernel():
     channels = million_rows()
     names = ["step after a sixteenth"] if interpret else channels
     x = np.stack([channels[name] for name in names], 1).astype(np.float32)
-    assert_accurate(first_step(x, implementation="mosaic_gpu", interpret=interpret)[1], x)
+    # Few ranges are the worst case for the sums, and the quickest to interpret.
+    kernels = GpuConfig(128, ranges=1, fold=True) if interpret else "mosaic_gpu"
+    assert_accurate(first_step(x, implementation=kernels, interpret=interpret)[1], x)
 
 
 @pytest.mark.parametrize("rows", [2**22, 4_000_037])

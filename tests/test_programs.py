@@ -13,6 +13,9 @@ from examples import digits
 ROOT = Path(__file__).parent.parent
 
 
+SCALING = ["maps", "ranges", "robust", "standard", "whitening"]
+
+
 def snippets():
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
         for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)):
@@ -30,7 +33,13 @@ def test_snippet_runs_and_prints_what_it_says(code, capsys):
 
 
 @pytest.mark.parametrize(
-    "name", ["_batch_norm", "linen", pytest.param("nnx", marks=pytest.mark.nnx)]
+    "name",
+    [
+        "_batch_norm",
+        "linen",
+        *(f"_scaling.{name}" for name in SCALING),
+        pytest.param("nnx", marks=pytest.mark.nnx),
+    ],
 )
 def test_docstrings(name):
     results = doctest.testmod(importlib.import_module(f"jaxnorm.{name}"))

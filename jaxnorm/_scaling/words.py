@@ -1,0 +1,124 @@
+"""Numbers held as the sum of three floats, because JAX may have nothing wider than float32.
+
+Three float32 hold any float64 or int64 exactly, and take steps that one would round away.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+
+class Words(NamedTuple):
+    """`high` is the number rounded. Each later word is what the ones before it leave out."""
+
+    high: Array
+    middle: Array
+    low: Array
+
+
+def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Words:
+    zero: Any = np.zeros(shape, dtype)
+    return Words(zero, zero, zero)
+
+
+def total(terms: Sequence[Array]) -> Words:
+    """The sum of up to three floats, exactly."""
+    high, middle, low = (*terms, *[jnp.zeros_like(terms[0])] * (3 - len(terms)))
+    middle, low = _two_sum(middle, low)
+    high, middle = _two_sum(high, middle)
+    return Words(high, *_two_sum(middle, low))
+
+
+def add(words: Words, *steps: Array) -> Words:
+    for step in steps:
+        high, carry = _two_sum(words.high, step)
+        middle, carry = _two_sum(words.middle, carry)
+        words = total([high, middle, words.low + carry])
+    return words
+
+
+def difference(left: Sequence[Array], right: Sequence[Array]) -> Array:
+    """Accurate to its own last bits, as each partial result is exact when the two are close."""
+    result = left[0] - right[0]
+    for index in (1, 2):
+        result = result + left[index] if index < len(left) else result
+        result = result - right[index] if index < len(right) else result
+    return result
+
+
+def select(condition: Array, chosen: Any, otherwise: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+def cast(tree: Any, dtype: DTypeLike) -> Any:
+    """Gives all floats in `tree` the dtype. `Words` keep all the digits that they can."""
+
+    def convert(leaf: Any) -> Any:
+        if not isinstance(leaf, Words):
+            return leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+        if leaf.high.dtype == dtype:
+            return leaf
+        if leaf.high.dtype == np.float32:
+            return total([word.astype(dtype) for word in leaf])
+        # Not a cast there and back, which XLA may drop.
+        high = lax.reduce_precision(leaf.high, exponent_bits=8, mantissa_bits=23)
+        rest = (leaf.high - high) + leaf.middle
+        middle = lax.reduce_precision(rest, exponent_bits=8, mantissa_bits=23)
+        return Words(*(word.astype(dtype) for word in (high, middle, rest - middle)))
+
+    return jax.tree.map(convert, tree, is_leaf=lambda leaf: isinstance(leaf, Words))
+
+
+def split_on_host(x: np.ndarray, dtype: DTypeLike) -> tuple[np.ndarray, ...]:
+    """Arrays that add up to `x`, and that JAX takes unrounded if `dtype` is its widest float."""
+    if x.dtype.itemsize <= np.dtype(dtype).itemsize:
+        return (x,)
+    if x.dtype.kind != "f":
+        return _bit_fields(x, dtype)
+    parts = []
+    with np.errstate(all="ignore"):
+        for _ in range(3 if dtype == np.float32 else 2):
+            parts.append(x.astype(dtype))
+            x = np.where(np.isfinite(parts[-1]), x - parts[-1], 0)
+    return tuple(parts)
+
+
+def as_words(parts: Sequence[Array], dtype: DTypeLike) -> tuple[Array, ...]:
+    """As few words as hold the sum of `parts`, which come from `split_on_host`."""
+    if jnp.issubdtype(parts[0].dtype, jnp.integer):
+        parts = _bit_fields(parts[0], dtype)
+    parts = [part.astype(dtype) for part in parts]
+    if len(parts) == 1:
+        return tuple(parts)
+    finite = jnp.isfinite(parts[0])
+    return select(finite, tuple(total(parts))[: len(parts)], tuple(parts))
+
+
+def power_of_two(values: Array) -> Array:
+    """The largest one up to each magnitude, or 0. Scaling by it loses nothing."""
+    integer = np.dtype(f"uint{8 * values.dtype.itemsize}")
+    exponent = np.array(np.inf, values.dtype).view(integer)
+    bits = lax.bitcast_convert_type(lax.stop_gradient(values), integer)
+    return lax.bitcast_convert_type(bits & exponent, values.dtype)
+
+
+def _bit_fields(integers: Any, dtype: DTypeLike) -> tuple[Any, ...]:
+    """The highest first, each narrow enough for `dtype`."""
+    width, fields = jnp.finfo(dtype).nmant, []
+    for shift in reversed(range(0, 8 * integers.dtype.itemsize, width)):
+        field = integers >> shift << shift
+        fields.append(field.astype(dtype))
+        integers = integers - field
+    return tuple(fields)
+
+
+def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """The rounded sum and its rounding error."""
+    rounded = a + b
+    from_b = rounded - a
+    return rounded, (a - (rounded - from_b)) + (b - from_b)
