@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-from bench import arguments, machine, suites, tune
+from bench import arguments, machine, scalers, suites, tune
 from bench.cases import Case
 from bench.deadline import Deadline
 from bench.race import PEERS, has_torch, race
@@ -38,7 +38,7 @@ def main(argv: list[str]) -> int:
     )
     peers = args.peers or [p for p in PEERS if p != "torch-compile" or not machine.on_cpu()]
     report = Report(args.json or _default_path(args), shlex.join(["python", "-m", "bench", *argv]))
-    if any("torch" in peer for peer in peers) and not has_torch():
+    if args.suite != "scalers" and any("torch" in peer for peer in peers) and not has_torch():
         print("PyTorch sits out: it is not installed, or cannot use this device.")
 
     def finish(complete: bool = False) -> int:
@@ -53,7 +53,10 @@ def main(argv: list[str]) -> int:
         if args.gpu_run and on_gpu:
             tune.sweep(suites.TUNED_FIRST, report, deadline.share(0.35), quick=True)
         for suite, case in deadline.within(plan):
-            report.add(suite, race(case, implementations, peers))
+            of_scaler = suite == "scalers"
+            report.add(
+                suite, scalers.race(case) if of_scaler else race(case, implementations, peers)
+            )
     return finish(complete=len(report.compared()) == len(plan))
 
 

@@ -19,21 +19,21 @@ def parse(argv: list[str]) -> argparse.Namespace:
     """It starts no device, so that the parity check can have the GPU first."""
     parser = argparse.ArgumentParser(
         prog="python -m bench",
-        description="Times jaxnorm's BatchNorm beside its peers, on JAX's default device.",
+        description="Times jaxnorm beside its peers, on JAX's default device.",
     )
     add = parser.add_argument
     add(
         "--suite",
         choices=SUITES,
         help="ResNet-50's layers (the default); MLP, odd, NCHW, masked, tiny and huge input; a "
-        "conv-BN-ReLU block and a ResNet-50 step; or the function, Linen and NNX with and without "
-        "jit, Python's dispatch included",
+        "conv-BN-ReLU block and a ResNet-50 step; the function, Linen and NNX with and without "
+        "jit, Python's dispatch included; or the scalers beside scikit-learn's",
     )
     add("--shapes", nargs="+", type=_shape, metavar="32x56x56x64", help="your own shapes")
     add("--axis", type=int, help="the channel axis of --shapes (default: the last)")
     add("--masked", action="store_true", help="mask out a fifth of the positions of --shapes")
     add("--batches", nargs="+", type=_positive, help="for the resnet and models suites")
-    add("--dtypes", nargs="+", choices=["bfloat16", "float16", "float32"])
+    add("--dtypes", nargs="+", choices=["bfloat16", "float16", "float32", "float64"])
     add("--forms", nargs="+", choices=FORMS, help="default: relu")
     add("--modes", nargs="+", choices=MODES, help="default: step, which is forward and backward")
     add("--peers", nargs="+", choices=PEERS, help="default: all, but on a CPU not torch-compile")
@@ -61,6 +61,15 @@ def parse(argv: list[str]) -> argparse.Namespace:
         if args.axis is not None:
             parser.error("--axis does not apply to --tune")
     args.suite = args.suite or ("shapes" if args.shapes else "resnet")
+    if args.suite == "scalers":
+        refuse("the scalers suite", "forms", "modes", "masked", "axis", "peers", "implementations")
+        if any(len(shape) != 2 for shape in args.shapes or []):
+            parser.error("the scalers suite takes tables, with shapes like 1000x64")
+    takes = (
+        ["float32", "float64"] if args.suite == "scalers" else ["bfloat16", "float16", "float32"]
+    )
+    if not set(args.dtypes or []) <= set(takes):
+        parser.error(f"the {args.suite} suite takes --dtypes {' '.join(takes)}")
     if args.suite == "models":
         refuse("the models suite", "shapes", "forms", "modes")
     elif args.suite == "resnet":

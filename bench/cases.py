@@ -11,6 +11,7 @@ FORMS = ("plain", "relu", "add_relu")
 MODES = ("forward", "step", "inference")
 INTERFACES = ("function", "linen", "nnx")
 MODELS = ("block", "resnet50")
+SCALERS = ("StandardScaler", "MinMaxScaler", "RobustScaler", "Whitener")
 MOMENTUM = 0.9
 # Large inputs repeat this many random numbers. It is prime, so that no two channels are alike.
 _DRAWS = 1_000_003
@@ -28,14 +29,18 @@ class Case(NamedTuple):
     axis: int = -1
     masked: bool = False
     subject: str = "layer"
-    """"layer", or one of `INTERFACES` or `MODELS`."""
+    """"layer", or one of `INTERFACES`, `MODELS` or `SCALERS`."""
     eager: bool = False
 
     def __str__(self) -> str:
         words = [self.subject] * (self.subject != "layer") + ["eager"] * self.eager
         words += ["x".join(map(str, self.shape))]
         words += [f"axis={self.axis}"] * (self.axis != -1) + ["masked"] * self.masked
-        return " ".join([*words, self.dtype, self.form, self.mode])
+        return " ".join([*words, self.dtype, self.work])
+
+    @property
+    def work(self) -> str:
+        return "fit + transform" if self.subject in SCALERS else f"{self.form} {self.mode}"
 
     @property
     def training(self) -> bool:

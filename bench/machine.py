@@ -1,12 +1,14 @@
 """What the benchmark runs on."""
 
 import contextlib
+import gc
 import importlib.metadata
 import os
 import platform
 import re
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +39,25 @@ def others_cpu_seconds() -> float:
     return (user + nice + system) / os.sysconf("SC_CLK_TCK") - time.process_time()
 
 
+def peak_growth(call: Callable[[], object]) -> int | None:
+    """How far a call raises the process's resident memory, in bytes. None except on Linux."""
+    status = Path("/proc/self/status")
+    if not status.exists():
+        return None
+
+    def peak() -> int:
+        return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
+
+    gc.collect()  # JAX lets go of host buffers late
+    status.with_name("clear_refs").write_text("5")  # resets the peak
+    before = peak()
+    call()
+    return peak() - before
+
+
 def describe() -> dict[str, Any]:
     versions = {"python": platform.python_version()}
-    for name in ("jaxnorm", "jax", "jaxlib", "flax", "torch"):
+    for name in ("jaxnorm", "jax", "jaxlib", "flax", "torch", "scikit-learn"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return {

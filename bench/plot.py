@@ -13,6 +13,7 @@ _STYLES = {
     "flax-two-pass": ("Flax, two-pass variance", "#56b4e9", "+"),
     "torch": ("PyTorch eager", "#d55e00", "D"),
     "torch-compile": ("torch.compile", "#e69f00", "^"),
+    "scikit-learn": ("scikit-learn", "#009e73", "s"),
     "copy": ("the bytes moved, at copy bandwidth", "#777777", "x"),
 }
 

@@ -3,7 +3,6 @@
 import functools
 import gc
 import importlib.util
-import time
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -17,7 +16,8 @@ from bench.timing import Runner, Timing, take_turns
 
 FLAX = ("flax", "flax-two-pass")
 TORCH = ("torch", "torch-compile")
-PEERS = (*FLAX, *TORCH, "copy")
+SKLEARN = "scikit-learn"
+PEERS = (*FLAX, *TORCH, "copy", SKLEARN)
 
 
 class Result(NamedTuple):
@@ -77,13 +77,13 @@ def race(
         except Exception as error:  # one rival's failure must not cost the rest of the run
             failures[name] = f"{type(error).__name__}: {error}"[:500]
     del expected
-    start, others = time.monotonic(), machine.others_cpu_seconds()
-    timings = take_turns(runners)
-    load = (machine.others_cpu_seconds() - others) / max(time.monotonic() - start, 0.1)
-    return Result(case, how, timings, failures, max(0.0, round(load, 2)))
+    timings, load = take_turns(runners)
+    return Result(case, how, timings, failures, load)
 
 
 def _takes_part(peer: str, case: Case, how: Method) -> bool:
+    if peer == SKLEARN:
+        return False
     if peer in FLAX:
         return peer == "flax" or case.training  # inference computes no variance
     if peer == "copy":

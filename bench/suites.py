@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Sequence
 
-from bench.cases import INTERFACES, Case
+from bench.cases import INTERFACES, SCALERS, Case
 
-SUITES = ("resnet", "shapes", "models", "interfaces")
+SUITES = ("resnet", "shapes", "models", "interfaces", "scalers")
 
 # The input of every distinct BatchNorm in ResNet-50 v1.5, as image side and channels.
 _RESNET_LAYERS = [
@@ -29,7 +29,7 @@ def cases(
     suite: str,
     on_cpu: bool,
     *,
-    dtypes: Sequence[str] = ("bfloat16", "float32"),
+    dtypes: Sequence[str] | None = None,
     forms: Sequence[str] = ("relu",),
     modes: Sequence[str] | None = None,
     batches: Sequence[int] | None = None,
@@ -46,9 +46,14 @@ def cases(
         ]
     elif suite == "interfaces":
         bases = [Case((64, 96)), Case((24, 30, 30, 96))]
+    elif suite == "scalers":
+        bases = list(map(Case, [(500, 30), (100_000, 64), (1_000_000, 64), (10_000, 1000)]))
     else:
         bases = _SHAPES
     bases = list(shapes or bases)
+    dtypes = dtypes or (["float32", "float64"] if suite == "scalers" else ["bfloat16", "float32"])
+    if suite == "scalers":
+        bases = [base._replace(subject=name) for name in SCALERS for base in bases]
     if suite == "interfaces":
         ways = itertools.product(bases, INTERFACES, (False, True))
         bases = [base._replace(subject=name, eager=eager) for base, name, eager in ways]

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from bench.race import FLAX, PEERS, TORCH, Result
+from bench.race import FLAX, PEERS, SKLEARN, TORCH, Result
 
 BASELINES = {
     "Flax": FLAX,
     "PyTorch": ("torch",),
     "torch.compile": ("torch-compile",),
+    "scikit-learn": (SKLEARN,),
     "fastest": (*FLAX, *TORCH),
 }
 COPY_SHARE = "copy share"
@@ -42,7 +43,7 @@ def means(rows: Iterable[tuple[str, Result]]) -> dict[str, dict[str, Any]]:
         for name, figures in ratios(result).items():
             for dtype in ("all", case.dtype):
                 for label, ratio in figures.items():
-                    groups[f"{name}, {work} {case.form} {case.mode}"][dtype][label].append(ratio)
+                    groups[f"{name}, {work} {case.work}"][dtype][label].append(ratio)
     return {
         group: {
             dtype: {

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from bench import machine
 from bench.cases import Arrays
 
 ROUNDS = 5
@@ -42,8 +43,12 @@ class Timing(NamedTuple):
     """Results and temporaries, without the inputs."""
 
 
-def take_turns(runners: Mapping[str, Runner]) -> dict[str, Timing]:
-    """Gives every rival several short turns, so that the machine's drift hits all alike."""
+def take_turns(runners: Mapping[str, Runner]) -> tuple[dict[str, Timing], float]:
+    """Gives every rival several short turns, so that the machine's drift hits all alike.
+
+    Also returns the cores that other programs used meanwhile.
+    """
+    start, others = time.monotonic(), machine.others_cpu_seconds()
     busy: dict[str, list[float]] = {name: [] for name in runners}
     idle: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(ROUNDS):
@@ -53,6 +58,7 @@ def take_turns(runners: Mapping[str, Runner]) -> dict[str, Timing]:
             if runner.idle:
                 idle[name] += [_seconds(runner.idle) for _ in range(_IDLE_CALLS_PER_TURN)]
 
+    load = (machine.others_cpu_seconds() - others) / max(time.monotonic() - start, 0.1)
     timings = {}
     for name, runner in runners.items():
         low, median, high = statistics.quantiles(busy[name], n=4, method="inclusive")
@@ -68,7 +74,7 @@ def take_turns(runners: Mapping[str, Runner]) -> dict[str, Timing]:
             runner.compile_s,
             runner.peak_bytes,
         )
-    return timings
+    return timings, max(0.0, round(load, 2))
 
 
 def _turn(run: Callable[[], object]) -> list[float]:

@@ -13,7 +13,18 @@ import numpy as np
 import pytest
 
 from bench import __main__ as bench
-from bench import arguments, jax_runner, layers, machine, method, models, suites, summary, timing
+from bench import (
+    arguments,
+    jax_runner,
+    layers,
+    machine,
+    method,
+    models,
+    scalers,
+    suites,
+    summary,
+    timing,
+)
 from bench.cases import Case, layer_inputs
 from bench.deadline import Deadline
 from bench.race import PEERS, Result, has_torch, race
@@ -141,7 +152,7 @@ def test_resnet_layers_never_fit_in_the_cache(on_cpu, monkeypatch):
 def test_dispatch_is_taken_off_and_steps_are_counted(monkeypatch):
     monkeypatch.setattr(timing, "_seconds", lambda call: call())
     runner = timing.Runner(dict, run=lambda: 0.010, idle=lambda: 0.002, steps=4)
-    assert timing.take_turns({"a": runner})["a"].ms == pytest.approx(2)
+    assert timing.take_turns({"a": runner})[0]["a"].ms == pytest.approx(2)
 
 
 def test_means_compare_with_the_best_of_each_peer():
@@ -201,3 +212,9 @@ def test_bad_arguments_are_explained(options, message, capsys):
     with pytest.raises(SystemExit):
         arguments.parse(options.split())
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["MinMaxScaler", "Whitener"])
+def test_scalers_race_scikit_learn(name):
+    result = scalers.race(Case((60, 3), "float32", subject=name))
+    assert (list(result.timings), result.failures) == (["scikit-learn", "jaxnorm"], {})
