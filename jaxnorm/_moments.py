@@ -39,9 +39,10 @@ def average(total: Array, count: Array) -> Array:
 
 
 def rounded_average(total: Array, count: Array) -> Array:
-    """As `average`, with the very same value in all its uses."""
+    """As `average`, with the very same value in all its uses, and NaN for an infinity."""
+    value = average(total, count)
     # XLA redoes a product in each fusion, where it may become half of an unrounded multiply-add.
-    return jnp.minimum(average(total, count), jnp.finfo(total.dtype).max)
+    return jnp.where(jnp.abs(value) < jnp.inf, value, jnp.nan)
 
 
 def from_sums(count: Array, pivot: Array, deviations: Array, squares: Array) -> Moments:
