@@ -1,6 +1,6 @@
 """Aligns the sharding types of operands, which JAX requires to agree."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
@@ -22,6 +22,15 @@ def sharded_like(array: Array, model: Array) -> Array:
         return array
     mesh = own.mesh if wanted.mesh.empty else wanted.mesh
     return jax.reshard(array, jax.NamedSharding(mesh, jax.P(*spec)))
+
+
+def whole_along(array: Array, axes: Iterable[int]) -> Array:
+    """On an explicit mesh, gathers `array` along `axes`."""
+    sharding, gathered = jax.typeof(array).sharding, {axis % array.ndim for axis in axes}
+    spec = tuple(None if axis in gathered else part for axis, part in enumerate(sharding.spec))
+    if spec == tuple(sharding.spec):
+        return array
+    return jax.reshard(array, sharding.update(spec=jax.P(*spec)))
 
 
 def without_replicas(pool: Pool, operands: Operands) -> Pool:

@@ -118,6 +118,18 @@ def test_wide_values_under_jit(kind):
     assert_scaled(jnp.stack(got), np.stack([exact(kind, small)] * 2))
 
 
+def test_large_integers_beside_missing_values():
+    ids = [2**60, 2**60 + 1, 2**60 + 4]
+    masked = np.ma.masked_equal([*ids, 0], 0)
+    for x in ([*ids, np.nan], masked, pd.Series([*ids, np.nan], dtype=object)):
+        np.testing.assert_array_equal(jaxnorm.min_max(x), [0, 0.25, 1, np.nan])
+
+
+def test_max_abs_clips():
+    scaler = MaxAbsScaler.fit(table(), clip=True)
+    assert_scaled(scaler.transform(2 * table()), np.clip(2 * exact(MaxAbsScaler, table()), -1, 1))
+
+
 def test_the_inverse_can_give_float64():
     times = 1.8e9 + table().astype(np.float64)
     scaler = StandardScaler.fit(times)

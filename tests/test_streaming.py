@@ -39,11 +39,25 @@ def test_weights_count_samples(kind):
     assert_scaled(scaler.transform(x), exact(kind, np.repeat(x, weights, 0), x))
 
 
-def test_weights_may_be_shares():
-    x, weights = table(), np.linspace(0, 1e-3, 60)
+@pytest.mark.parametrize(
+    ("x", "weights"),
+    [
+        ([1, 2, 4, 7], [0, 0.1, 0.2, 0.3]),
+        ([1e-30, 2e-30, 4e-30, 7e-30], [1e-20] * 4),
+        ([1e30, 2e30, 4e30, 7e30], [1e20] * 4),
+        ([1, 2, 4, 1e30], [1, 1, 1, 1e-20]),
+    ],
+)
+def test_weights_of_any_size(x, weights):
+    x = np.float32(x)
     got = jaxnorm.moments(x, sample_weight=weights)
-    assert_close(got.mean, np.average(x.astype(float), 0, weights))
-    assert_close(got.var, np.cov(x.T, aweights=weights, bias=True).diagonal())
+    assert_close(got.count, sum(weights))
+    mean, std = (
+        np.average(x.astype(float), 0, weights),
+        np.cov(x, aweights=weights, bias=True) ** 0.5,
+    )
+    assert_close(got.mean, mean, size=mean + std)
+    assert_close(got.std, std)
 
 
 @pytest.mark.parametrize("kind", STREAMING)
@@ -97,11 +111,12 @@ def test_pooling_under_vmap():
 
 @pytest.mark.parametrize("kind", ALL)
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
-def test_sharded_input(kind, axis_type):
-    x = with_gaps(table())
-    sharded = jax.device_put(x, jax.NamedSharding(support.mesh(axis_type), P("data")))
-    y = kind.fit(sharded).transform(sharded)
-    assert y.sharding.is_equivalent_to(sharded.sharding, 2)
+def test_sharded_rows_and_features(kind, axis_type):
+    x, mesh = with_gaps(table()[:, :2]), support.mesh(axis_type, axis_type, shape=(2, 2))
+    sharded = jax.device_put(x, jax.NamedSharding(mesh, P("data", "model")))
+    scaler = kind.fit(sharded) if kind is RobustScaler else kind.init(2).update(sharded)
+    y = scaler.transform(sharded)
+    assert y.sharding.spec[0] == "data"
     assert_scaled(y, exact(kind, x))
 
 
@@ -125,7 +140,7 @@ def fitted():
         "moments": jaxnorm.moments(SAVED_DATA),
         "standard": StandardScaler.fit(SAVED_DATA, with_std=False),
         "min_max": MinMaxScaler.fit(SAVED_DATA, feature_range=(-1, 2), clip=True),
-        "max_abs": MaxAbsScaler.fit(SAVED_DATA),
+        "max_abs": MaxAbsScaler.fit(SAVED_DATA, clip=True),
         "robust": RobustScaler.fit(SAVED_DATA),
         "whitener": Whitener.fit(SAVED_DATA, method="pca", n_components=2, epsilon=0.5),
     }
@@ -141,6 +156,21 @@ def test_scalers_saved_in_format_1_load_whole():
         for pair in pairs:
             got, expected = (s.var if name == "moments" else s.transform(new) for s in pair)
             assert_close(got, expected, name=name)
+
+
+@pytest.mark.parametrize("kind", [StandardScaler, MinMaxScaler, RobustScaler])
+def test_state_fitted_with_x64_on_serves_with_it_off(kind):
+    small = np.round(table() * 50).astype(np.int32)
+    x = small + np.int32(2 * 10**9)
+    with jax.enable_x64(True):
+        saved = jax.device_get(kind.fit(x.astype(np.float64)))
+    assert_scaled(jax.jit(kind.transform)(saved, x), exact(kind, small))
+
+
+def test_a_merge_out_of_range_is_refused():
+    low, high = (MinMaxScaler.fit(np.full((60, 3), end, np.float32)) for end in (-3e38, 3e38))
+    with pytest.raises(ValueError, match="beyond the range of float32"):
+        low.merge(high)
 
 
 def test_round_trips(tmp_path):

@@ -65,6 +65,17 @@ def test_directions_without_variance_are_dropped(dtype):
     assert_close(whitener.inverse_transform(y), x)
 
 
+def test_float64_data_keeps_its_weak_directions():
+    """Also through a merge. float32 cannot tell them from its own rounding."""
+    x = table().astype(np.float64)
+    x[:, 1] = x[:, 0] + 1e-3 * x[:, 1]
+    whitener = Whitener.fit(x)
+    assert whitener.rank == whitener.merge(whitener).rank == 3
+    condition = np.linalg.cond(np.corrcoef(x.T))
+    assert_close(covariance(whitener.transform(x)), np.eye(3), size=condition**0.5)
+    assert whitener.update(x.astype(np.float32)).update(x).rank == 2
+
+
 def test_more_features_than_samples():
     x = np.random.default_rng(0).normal(size=(6, 2, 20)).astype(np.float32)
     y = jaxnorm.whiten(x)

@@ -9,8 +9,8 @@ from jax import Array, lax
 matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def square_roots(matrix: Array, cutoff: float) -> tuple[Array, Array]:
+@jax.custom_jvp
+def square_roots(matrix: Array, cutoff: Array) -> tuple[Array, Array]:
     """A symmetric matrix's square root and its pseudo-inverse.
 
     Eigenvalues up to `cutoff` times the greatest are taken for 0.
@@ -19,8 +19,8 @@ def square_roots(matrix: Array, cutoff: float) -> tuple[Array, Array]:
 
 
 @square_roots.defjvp
-def _square_roots_jvp(cutoff: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple:
-    vectors, roots, inverse = spectrum = _spectrum(primals[0], cutoff)
+def _square_roots_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
+    vectors, roots, inverse = spectrum = _spectrum(*primals)
     change = matmul(matmul(vectors.T, tangents[0]), vectors)
     # The divided differences of each function, in forms that need no distinct eigenvalues.
     of_root = _reciprocal(roots[:, None] + roots, 0)
@@ -48,7 +48,7 @@ def _rotations_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple:
     return (u, matmul(u, vt)), (matmul(u, (turn + mix) / 2), matmul(matmul(u, turn), vt))
 
 
-def _spectrum(matrix: Array, cutoff: float) -> tuple[Array, Array, Array]:
+def _spectrum(matrix: Array, cutoff: Array) -> tuple[Array, Array, Array]:
     values, vectors = jnp.linalg.eigh(matrix)
     roots = jnp.sqrt(jnp.where(values > cutoff * values[-1], values, 0))
     return vectors, roots, _reciprocal(roots, 0)

@@ -31,10 +31,17 @@ class Batch(NamedTuple):
 
 def as_data(x: Any, name: str = "x") -> Any:
     """A NumPy or JAX array of the values of `x`, none of them rounded."""
+    if hasattr(x, "iloc") and getattr(x, "dtype", None) is np.dtype(object):
+        x = x.tolist()  # a row of a mixed frame
     if hasattr(x, "iloc"):
         x = _from_pandas(x, name)
     elif isinstance(x, np.ma.MaskedArray):
-        x = x.astype(np.promote_types(x.dtype, np.float32)).filled(np.nan)
+        wide = x.dtype.kind in "iu" and x.dtype.itemsize == 8
+        x = x.astype(np.longdouble if wide else np.promote_types(x.dtype, "f4")).filled(np.nan)
+    elif isinstance(x, list | tuple) and not is_traced(x):
+        values = np.asarray(x)
+        rounded = values.dtype == np.float64 and (np.abs(values) >= 2**53).any()  # among floats
+        x = np.asarray(x, np.longdouble) if rounded else values
     if getattr(x, "dtype", None) is not np.dtype(np.longdouble):
         x = _arguments.as_numbers(name, np.asarray(x) if x is None else x)
     return np.asarray(x) if isinstance(x, np.ndarray) else x  # not a subclass, such as np.matrix
@@ -52,7 +59,7 @@ def is_traced(tree: Any) -> bool:
 def statistics_shape(x: Any, axis: Axis) -> Shape:
     """For statistics over `axis`, which is None for all axes."""
     reduced = _arguments.feature_axes(range(x.ndim) if axis is None else axis, x.shape)
-    if any(x.shape[axis] == 0 for axis in reduced):
+    if x.size == 0:
         raise ValueError(
             f"Fitting needs at least one value, but x has shape {x.shape}. To start without "
             "data, use init and then update."

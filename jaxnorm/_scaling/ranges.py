@@ -65,11 +65,11 @@ class MinMaxScaler(_MinMaxFields, Streaming, Scaler):
 
     @property
     def data_min(self) -> Array:
-        return self.summary.least.high
+        return self.summary.least.rounded
 
     @property
     def data_max(self) -> Array:
-        return self.summary.greatest.high
+        return self.summary.greatest.rounded
 
     @classmethod
     def _empty(cls, shape: Shape, dtype: DTypeLike, feature_range: Any, clip: Any) -> Self:
@@ -86,7 +86,7 @@ class MinMaxScaler(_MinMaxFields, Streaming, Scaler):
     def _scaled(self, d: Array) -> Array:
         bottom, top = self.feature_range.astype(d.dtype)
         y = _onto(d, self.summary.spread, bottom, top)
-        return jnp.where(self.clip & (y < bottom), bottom, jnp.where(self.clip & (y > top), top, y))
+        return _clipped(self.clip, y, bottom, top)
 
     def _unscaled(self, y: Array) -> Array:
         (bottom, top), width = self.feature_range, nonzero(self.summary.spread)
@@ -95,6 +95,7 @@ class MinMaxScaler(_MinMaxFields, Streaming, Scaler):
 
 class _MaxAbsFields(NamedTuple):
     summary: Extremes
+    clip: Any
 
 
 class MaxAbsScaler(_MaxAbsFields, Streaming, Scaler):
@@ -106,6 +107,7 @@ class MaxAbsScaler(_MaxAbsFields, Streaming, Scaler):
     """
 
     __slots__ = ()
+    _SETTINGS = ("clip",)
 
     @classmethod
     def fit(
@@ -113,32 +115,35 @@ class MaxAbsScaler(_MaxAbsFields, Streaming, Scaler):
         x: Any,
         axis: Axis = 0,
         *,
+        clip: bool = False,
         mask: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
         axis_name: AxisName = None,
     ) -> Self:
-        """As `StandardScaler.fit`."""
-        return cls._fit(x, axis, mask, sample_weight, axis_name)
+        """As `StandardScaler.fit`. With `clip`, new values are held between -1 and 1."""
+        return cls._fit(x, axis, mask, sample_weight, axis_name, clip=clip)
 
     @classmethod
-    def init(cls, shape: int | Sequence[int], *, dtype: DTypeLike = jnp.float32) -> Self:
+    def init(
+        cls, shape: int | Sequence[int], *, clip: bool = False, dtype: DTypeLike = jnp.float32
+    ) -> Self:
         """A scaler of no data yet. `shape` is that of the statistics."""
-        return cls._init(shape, dtype)
+        return cls._init(shape, dtype, clip=clip)
 
     @property
     def max_abs(self) -> Array:
-        return jnp.maximum(-self.summary.least.high, self.summary.greatest.high)
+        return jnp.maximum(-self.summary.least.rounded, self.summary.greatest.rounded)
 
     @classmethod
-    def _empty(cls, shape: Shape, dtype: DTypeLike) -> Self:
-        return cls(Extremes.empty(shape, dtype))
+    def _empty(cls, shape: Shape, dtype: DTypeLike, clip: Any) -> Self:
+        return cls(Extremes.empty(shape, dtype), np.array(check_flag("clip", clip)))
 
     def _centre(self) -> Sequence[Array]:
         return [jnp.zeros_like(self.max_abs)]
 
     def _scaled(self, d: Array) -> Array:
         sign = jnp.where(d < 0, -1, 1)
-        return sign * _onto(sign * d, self.max_abs, 0, 1)
+        return _clipped(self.clip, sign * _onto(sign * d, self.max_abs, 0, 1), -1, 1)
 
     def _unscaled(self, y: Array) -> Array:
         return y * nonzero(self.max_abs)
@@ -171,6 +176,10 @@ def _onto(d: Array, width: Array, bottom: Any, top: Any) -> Array:
     return _with_slope_of(
         y, jnp.where(((d >= width) & (y < top)) | ((d <= width) & (y > top)), top, y)
     )
+
+
+def _clipped(clip: Array, y: Array, bottom: Any, top: Any) -> Array:
+    return jnp.where(clip & (y < bottom), bottom, jnp.where(clip & (y > top), top, y))
 
 
 @jax.custom_jvp

@@ -15,11 +15,12 @@ from jax.typing import ArrayLike
 from jaxnorm._arguments import check_flag
 from jaxnorm._scaling import inputs, words
 from jaxnorm._scaling.inputs import Axis, Batch, Shape
-from jaxnorm._scaling.running import Mode, on_host, prepared
+from jaxnorm._scaling.running import Mode, on_host
 from jaxnorm._scaling.scaler import Scaler
 from jaxnorm._scaling.streaming import check, narrowed
 from jaxnorm._scaling.summaries import nonzero
 from jaxnorm._scaling.words import Words
+from jaxnorm._sharding import whole_along
 from jaxnorm_kernels import Axes
 
 # The features that a thread copies and sorts at once take about this much.
@@ -83,12 +84,12 @@ class RobustScaler(_Fields, Scaler):
                 picked = _pick_on_device(batch, rows, settings.fractions, mode)
             fields, flags = _interpolate(*picked, settings, shape, mode.dtype, dtype)
         if mode.known:
-            check(flags, x, dtype, fresh=True)
+            check(flags, dtype, fitted=x)
         return cls(*fields)
 
     @property
     def center(self) -> Array:
-        return self.shift.high
+        return self.shift.rounded
 
     @property
     def shape(self) -> Shape:
@@ -175,8 +176,7 @@ def _pick_on_device(batch: Batch, rows: Axes, fractions: tuple[float, ...], mode
     shape = x[0].shape
 
     def as_matrix(array: Array) -> Array:
-        if any(jax.typeof(array).sharding.spec):  # a sort needs whole features
-            array = jax.reshard(array, jax.typeof(array).sharding.update(spec=jax.P()))
+        array = whole_along(array, range(array.ndim))
         return _features_first(array, shape, rows).reshape(-1, math.prod(shape[i] for i in rows))
 
     counted = ~jnp.isnan(x[0]) if mode.known else jnp.isfinite(x[0])
@@ -200,7 +200,7 @@ def _interpolate(
 ) -> Any:
     values = [jnp.where(seen[:, None], word, 0) for word in words.as_words(parts, working)]
     below, above = zip(
-        *(jnp.split(word, 2, axis=1) for word in prepared(values, working)), strict=True
+        *(jnp.split(word, 2, axis=1) for word in words.loaded(values, working)), strict=True
     )
     step = between.astype(working) * words.difference(above, below)
     quantiles = words.add(words.total(below), step)

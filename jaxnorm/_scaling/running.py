@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxnorm._scaling import words
 from jaxnorm._scaling.inputs import is_traced
@@ -38,7 +38,7 @@ class Mode(NamedTuple):
     @classmethod
     def of(cls, x: Any, others: Any, state: np.dtype, *, traced: bool = False) -> "Mode":
         """Without a trace, float64 is used for what float32 cannot hold, even with x64 off."""
-        known = not (traced or is_traced((x, others, _nothing())))
+        known = not traced and are_known((x, others))
         if known and isinstance(x, np.ndarray):
             wide = x.dtype.itemsize > (4 if x.dtype.kind == "f" else 2)
         else:
@@ -94,6 +94,11 @@ class Stage:
         return self._memory
 
 
+def are_known(arrays: Any) -> bool:
+    """Whether computing with `arrays` gives values, and not tracers."""
+    return not is_traced((arrays, _nothing()))
+
+
 def on_host(x: Any) -> bool:
     """Whether `x` is on one CPU device, or would be put there."""
     if isinstance(x, np.ndarray):
@@ -134,15 +139,9 @@ def apply(
         return jax.device_put(result, x.sharding if getattr(x, "committed", False) else None)
 
 
-def prepared(state: T, dtype: np.dtype) -> T:
-    """`state` for arithmetic in `dtype`."""
-    # XLA would add up the words of a constant before it subtracts them.
-    return words.cast(lax.optimization_barrier(state), dtype)
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _apply(function: Any, working: np.dtype, dtype: np.dtype, state: Any, parts: Any) -> Array:
-    return function(prepared(state, working), words.as_words(parts, working)).astype(dtype)
+    return function(words.loaded(state, working), words.as_words(parts, working)).astype(dtype)
 
 
 @jax.jit

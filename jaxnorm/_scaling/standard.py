@@ -21,11 +21,11 @@ class HasMoments(Streaming):
     @property
     def count(self) -> Array:
         """The number of values in each feature, or their total weight, as a float."""
-        return self.summary.count.high
+        return self.summary.count.rounded
 
     @property
     def mean(self) -> Array:
-        return self.summary.mean.high
+        return self.summary.mean.rounded
 
     @property
     def var(self) -> Array:

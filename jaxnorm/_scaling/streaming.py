@@ -15,8 +15,9 @@ from jaxnorm import _arguments
 from jaxnorm._pool import Pool
 from jaxnorm._scaling import inputs, words
 from jaxnorm._scaling.inputs import Axis, Batch, Shape
-from jaxnorm._scaling.running import Mode, Stage, prepared
-from jaxnorm._scaling.summaries import Samples
+from jaxnorm._scaling.running import Mode, Stage, are_known
+from jaxnorm._scaling.samples import Samples
+from jaxnorm._sharding import whole_along
 from jaxnorm_kernels import Axes
 from jaxnorm_kernels.cpu import Cpu
 from jaxnorm_kernels.whole_array import PORTABLE, WholeArray
@@ -70,7 +71,13 @@ class Streaming:
             own, theirs = getattr(self, setting), getattr(other, setting)
             if not inputs.is_traced((own, theirs)) and not np.allclose(own, theirs, 1e-6, 0):
                 raise ValueError(f"Merging needs one {setting}, but got {own} and {theirs}.")
-        return _absorb(self, other.summary, dtype_of(self), False)[0]
+        dtype, known = dtype_of(self), are_known((self, other))
+        mode = Mode(known, np.dtype(np.float64) if known else dtype)
+        with mode.scope():
+            merged, checks = _absorb(self, other.summary, mode.dtype, dtype, False)
+        if known:
+            check(checks, dtype, fitted=None)
+        return merged
 
     @classmethod
     def _init(cls, shape: int | Sequence[int], dtype: DTypeLike, **settings: Any) -> Self:
@@ -94,7 +101,8 @@ class Streaming:
         _arguments.check_pool(pool)
         if x.size == 0:
             return self
-        mode = Mode.of(x, (self, batch), dtype_of(self), traced=bool(pool.names))
+        dtype = dtype_of(self)
+        mode = Mode.of(x, (self, batch), dtype, traced=bool(pool.names))
         job = _Job(type(self.summary), self.shape, rows, mode.dtype)
         with mode.scope():
             if pieces := mode.pieces(x, rows, self._FEWEST_ROWS):
@@ -104,9 +112,9 @@ class Streaming:
                 summary = _measure(job, PORTABLE, missing, batch._replace(x=mode.parts(x)))
             if pool.names:
                 summary = _pooled(summary, pool)
-            updated, checks = _absorb(self, summary, mode.dtype, fresh)
+            updated, checks = _absorb(self, summary, mode.dtype, dtype, fresh)
         if mode.known:
-            check(checks, x, dtype_of(self), fresh=fresh)
+            check(checks, dtype, fitted=x if fresh else None)
         return updated
 
     def _finished(self, state_dtype: np.dtype) -> Self:
@@ -120,24 +128,24 @@ def dtype_of(state: Any) -> np.dtype:
 
 def narrowed(wide: Any, dtype: np.dtype, seen: Array, spread: Array) -> tuple[Any, Array]:
     """`wide` in `dtype`, and flags for `check`: that it has data, and that `dtype` holds it."""
-    narrow, limits = lax.optimization_barrier(words.cast(wide, dtype)), jnp.finfo(dtype)
+    narrow, limits = lax.optimization_barrier(words.stored(wide, dtype)), jnp.finfo(dtype)
     holds = (spread == 0) | ((spread >= limits.tiny) & (spread <= limits.max))
     # Zero times an infinity or a NaN is NaN.
     zeros = sum((leaf * 0).sum() for leaf in jax.tree.leaves(narrow) if leaf.dtype == dtype)
     return narrow, jnp.stack([seen.any(), holds.all() & (zeros == 0)])
 
 
-def check(flags: Array, x: Any, dtype: np.dtype, *, fresh: bool) -> None:
+def check(flags: Array, dtype: np.dtype, *, fitted: Any) -> None:
     seen, in_range = np.asarray(flags)
     if not in_range:
         raise ValueError(
-            f"x holds an infinity, or values whose size or spread is beyond the range of {dtype}. "
+            f"The data holds an infinity, or its size or spread is beyond the range of {dtype}. "
             "Use NaN or a mask for missing values, or rescale x."
         )
-    if fresh and not seen:
+    if fitted is not None and not seen:
         raise ValueError(
-            f"Fitting needs at least one value, but x (shape {x.shape}) has none: all samples are "
-            "missing (NaN), masked or of weight 0."
+            f"Fitting needs at least one value, but x (shape {fitted.shape}) has none: all are "
+            "NaN, masked or of weight 0. For whitening, a sample counts only if it is whole."
         )
 
 
@@ -188,9 +196,10 @@ def _pooled(summary: Any, pool: Pool) -> Any:
     )[0]
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _absorb(state: Any, summary: Any, working: np.dtype, fresh: bool) -> Any:
-    wide, summary = prepared((state, summary), working)
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _absorb(state: Any, summary: Any, working: np.dtype, dtype: np.dtype, fresh: bool) -> Any:
+    both = jax.tree.map(lambda field: whole_along(field, range(field.ndim)), (state, summary))
+    wide, summary = words.loaded(both, working)
     summary = summary if fresh else lax.optimization_barrier(wide.summary.combine(summary))
-    wide = wide._replace(summary=summary)._finished(dtype_of(state))
-    return narrowed(wide, dtype_of(state), summary.seen, summary.spread)
+    wide = wide._replace(summary=summary)._finished(dtype)
+    return narrowed(wide, dtype, summary.seen, summary.spread)

@@ -1,9 +1,7 @@
 """What streaming scalers keep of their data. Each kind measures a batch, and combines two."""
 
-import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,57 +11,11 @@ from jax.typing import DTypeLike
 
 from jaxnorm import _moments
 from jaxnorm._scaling import words
-from jaxnorm._scaling.inputs import Batch, Shape
+from jaxnorm._scaling.inputs import Shape
+from jaxnorm._scaling.samples import Samples
 from jaxnorm._scaling.words import Words
-from jaxnorm_kernels import Axes, TileFunction
-from jaxnorm_kernels.whole_array import WholeArray
-
-
-@dataclasses.dataclass(frozen=True)
-class Samples:
-    """A batch whose `x` is words. Per-feature values have its rank."""
-
-    batch: Batch
-    rows: Axes
-    backend: WholeArray
-    missing: Literal["none", "nan", "not finite"]
-    """What to leave out. An infinity that stays spoils the summary, which the caller can see."""
-
-    def counted(self, batch: Batch | None = None) -> Array:
-        x, mask, weight = batch or self.batch
-        counted = jnp.ones_like(x[0], bool)
-        if self.missing != "none":
-            counted = ~jnp.isnan(x[0]) if self.missing == "nan" else jnp.isfinite(x[0])
-        if weight is not None:
-            counted &= (weight > 0) & (weight < jnp.inf)
-        return counted if mask is None else counted & mask
-
-    def extreme(self, greatest: bool) -> Words:
-        """Its first word is the opposite infinity for a feature without values."""
-        pick, opposite = (jnp.max, -jnp.inf) if greatest else (jnp.min, jnp.inf)
-        among, found = self.counted(), []
-        for word in self.batch.x:
-            found.append(pick(jnp.where(among, word, opposite), self.rows, keepdims=True))
-            among &= word == found[-1]
-        return Words(*found, *[jnp.zeros_like(found[0])] * (3 - len(found)))
-
-    def sums(self, terms: Any, centre: Sequence[Array], unit: Array | None) -> tuple[Array, ...]:
-        """Of `terms(d, weight)`, with `d` the distance from `centre` in `unit`."""
-
-        def weighted(batch: Batch, vectors: Any) -> tuple[Array, ...]:
-            return terms(*self.distances(vectors[0], vectors[1], batch))
-
-        return self.backend.sum_rows(weighted, self.batch, (centre, unit), self.rows)
-
-    def distances(
-        self, centre: Sequence[Array], unit: Array | None, batch: Batch | None = None
-    ) -> tuple[Array, Array]:
-        """They and the weights are 0 where a value does not count."""
-        x, _, weight = batch or self.batch
-        counted = self.counted(batch)
-        d = jnp.where(counted, words.difference(x, centre), 0)
-        weight = jnp.where(counted, 1 if weight is None else weight, 0).astype(d.dtype)
-        return d if unit is None else d / unit, weight
+from jaxnorm._sharding import whole_along
+from jaxnorm_kernels import TileFunction
 
 
 class Extremes(NamedTuple):
@@ -106,6 +58,8 @@ class _Spread(NamedTuple):
     """A power of two near the spread, or 0 for a constant, so that no square leaves the range."""
     squares: Words
     """The mean product of the distances from the mean, in `unit`."""
+    rounding: Array
+    """The machine epsilon of the coarsest arithmetic that went into them."""
 
 
 class Variances(_Spread):
@@ -114,7 +68,13 @@ class Variances(_Spread):
     @classmethod
     def empty(cls, shape: Shape, dtype: DTypeLike) -> Self:
         zeros = words.zeros(shape, dtype)
-        return cls(zeros, zeros, zeros.high, words.zeros(cls._squares_shape(shape), dtype))
+        return cls(
+            zeros,
+            zeros,
+            zeros.high,
+            words.zeros(cls._squares_shape(shape), dtype),
+            words.zeros((), dtype).high,
+        )
 
     @property
     def seen(self) -> Array:
@@ -131,6 +91,11 @@ class Variances(_Spread):
 
     @classmethod
     def measure(cls, samples: Samples, shape: Shape) -> Self:
+        weight = samples.batch.weight
+        heaviest: Any = 1
+        if weight is not None:  # so that their own size takes no product out of range
+            heaviest = nonzero(words.power_of_two(jnp.where(weight < jnp.inf, weight, 0).max()))
+            samples = samples.replace(weight=lax.optimization_barrier(weight / heaviest))
         # From a value of the data, the distances in a constant feature are exactly 0.
         top = samples.extreme(greatest=True)
         top = jax.tree.map(lambda word: jnp.where(top.high > -jnp.inf, word, 0), top)
@@ -140,18 +105,22 @@ class Variances(_Spread):
         drop = lax.stop_gradient(_moments.rounded_average(total, count))
         # The barriers keep XLA from compiling all that went before into each later fusion.
         pivot, unit = lax.optimization_barrier((words.add(top, drop), words.power_of_two(drop)))
+        if weight is not None:  # a light outlier can leave that pivot many spreads away
+            (rest,) = samples.sums(lambda d, w: (w * d,), pivot, None)
+            pivot = words.add(pivot, lax.stop_gradient(_moments.rounded_average(rest, count)))
         offset, squares = cls._around(samples, count, pivot, nonzero(unit))
         zero, offset = jnp.zeros_like(count), lax.optimization_barrier(offset)
         count, mean, unit = jax.tree.map(
             lambda field: field.reshape(shape),
-            (Words(count, zero, zero), words.add(pivot, offset * nonzero(unit)), unit),
+            (Words(count * heaviest, zero, zero), words.add(pivot, offset * nonzero(unit)), unit),
         )
-        return cls(count, mean, unit, words.total([squares.reshape(cls._squares_shape(shape))]))
+        squares = words.total([squares.reshape(cls._squares_shape(shape))])
+        return cls(count, mean, unit, squares, _rounding(unit))
 
     def combine(self, other: Self) -> Self:
         """As a step from the heavier one, which its words take without rounding."""
         swap = self.count.high < other.count.high
-        swaps = swap, swap, swap, self._for_squares(swap)
+        swaps = swap, swap, swap, self._for_squares(swap), False
         base = type(self)(*map(words.select, swaps, other, self))
         added = type(self)(*map(words.select, swaps, self, other))
         apart = jnp.where(added.seen, words.difference(added.mean, base.mean), 0)
@@ -172,6 +141,7 @@ class Variances(_Spread):
             words.add(base.mean, shift),
             unit,
             words.add(in_unit(base), step),
+            jnp.maximum(jnp.maximum(self.rounding, other.rounding), _rounding(unit)),
         )
 
     @classmethod
@@ -186,7 +156,7 @@ class Variances(_Spread):
         return shape
 
     def _variances(self) -> Array:
-        return self.squares.high
+        return self.squares.rounded
 
     @staticmethod
     def _products(values: Array) -> Array:
@@ -205,13 +175,13 @@ class Covariances(Variances):
 
     @classmethod
     def measure(cls, samples: Samples, shape: Shape) -> Self:
-        if samples.missing == "none" and samples.batch.mask is None:
-            return super().measure(samples, shape)
-        features = tuple(set(range(samples.batch.x[0].ndim)) - set(samples.rows))
-        whole = samples.counted().all(features, keepdims=True)
-        return super().measure(
-            dataclasses.replace(samples, batch=samples.batch._replace(mask=whole)), shape
-        )
+        x, mask, _ = samples.batch
+        features = tuple(set(range(x[0].ndim)) - set(samples.rows))
+        x, mask = jax.tree.map(lambda array: whole_along(array, features), (x, mask))
+        samples = samples.replace(x=x, mask=mask)
+        if samples.missing != "none" or mask is not None:
+            samples = samples.replace(mask=samples.counted().all(features, keepdims=True))
+        return super().measure(samples, shape)
 
     @classmethod
     def _around(cls, samples: Samples, count: Array, pivot: Words, unit: Array) -> Any:
@@ -234,7 +204,7 @@ class Covariances(Variances):
         return (math.prod(shape),) * 2
 
     def _variances(self) -> Array:
-        return jnp.diag(self.squares.high).reshape(self.unit.shape)
+        return jnp.diag(self.squares.rounded).reshape(self.unit.shape)
 
     @staticmethod
     def _products(values: Array) -> Array:
@@ -255,6 +225,10 @@ class _TwoPoints(NamedTuple):
         zero = jnp.zeros_like(self.at_zero)
         parts = (_moments.Moments(n, zero + at, zero, zero) for at, n in enumerate(self))
         return tuple(map(jnp.add, *(fn(part, vectors) for part in parts)))
+
+
+def _rounding(like: Array) -> Array:
+    return jnp.asarray(jnp.finfo(like.dtype).eps, like.dtype)
 
 
 def nonzero(scale: Array) -> Array:

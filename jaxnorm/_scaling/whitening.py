@@ -18,11 +18,14 @@ from jaxnorm._scaling.scaler import Scaler
 from jaxnorm._scaling.standard import HasMoments
 from jaxnorm._scaling.streaming import AxisName
 from jaxnorm._scaling.summaries import Covariances, nonzero, root
+from jaxnorm._sharding import whole_along
 
 Method = Literal["zca", "pca"]
 
 # Correlations carry a few roundings each. Eigenvalues within this many of 0 are that noise.
 _NOISE_ROUNDINGS = 16
+# A direction whose spread is fewer roundings of the widest would be noise after `transform`.
+_APPLIED_ROUNDINGS = 256
 # The state has five square matrices: 5 GiB of float32 at this size.
 _MOST_FEATURES = 2**14
 
@@ -94,6 +97,11 @@ class Whitener(HasMoments, _Fields, Scaler):  # type: ignore[misc]
         return self.matrix.shape[-1]
 
     @property
+    def rank(self) -> Array:
+        """How many of the components are not dropped for want of variance."""
+        return jnp.round((self.matrix * self.inverse_matrix.T).sum()).astype(jnp.int32)
+
+    @property
     def covariance(self) -> Array:
         """The sample covariance of the flattened features."""
         unit = self.summary.unit.ravel()
@@ -135,7 +143,8 @@ class Whitener(HasMoments, _Fields, Scaler):  # type: ignore[misc]
         squares += jnp.diag((root(self.epsilon) / unit) ** 2)
         spread = root(jnp.diag(squares))
         correlation = squares / jnp.outer(nonzero(spread), nonzero(spread))
-        cutoff = _NOISE_ROUNDINGS * float(jnp.finfo(state_dtype).eps)
+        resolved = (_APPLIED_ROUNDINGS * float(jnp.finfo(state_dtype).eps)) ** 2
+        cutoff = jnp.maximum(_NOISE_ROUNDINGS * self.summary.rounding, resolved)
         colouring, whitening = square_roots(correlation, cutoff)
 
         std = spread * unit
@@ -150,11 +159,9 @@ class Whitener(HasMoments, _Fields, Scaler):  # type: ignore[misc]
         )
 
     def _sample_squares(self) -> Array:
-        # Weights that add up to less than 2 are shares, and not numbers of samples.
-        count = self.count.max()
-        return self.summary.squares.high * (
-            1 + jnp.where(count >= 2, 1 / jnp.maximum(count - 1, 1), 0)
-        )
+        # n / (n - 1). Weights may add up to less than 2, and there it falls to 1 instead.
+        spare = self.count.max() - 1
+        return self.summary.squares.rounded * (1 + jnp.clip(spare, 0, 1) / jnp.maximum(spare, 1))
 
     def _shapes(self) -> tuple[Shape, Shape]:
         if self.n_components == math.prod(self.shape):
@@ -200,7 +207,7 @@ def whiten(
 def _mix(values: Array, matrix: Array, before: Shape, after: Shape) -> Array:
     """Multiplies the features by `matrix`. The shapes are those of statistics, before and after."""
     old, new = feature_axes(before), feature_axes(after)
-    last = jnp.moveaxis(values, old, range(-len(old), 0))
+    last = jnp.moveaxis(whole_along(values, old), old, range(-len(old), 0))
     rows = last.shape[: -len(old)]
     mixed = matmul(last.reshape(*rows, len(matrix)), matrix)
     return jnp.moveaxis(mixed.reshape(*rows, *(after[i] for i in new)), range(-len(new), 0), new)

@@ -3,7 +3,7 @@
 Three float32 hold any float64 or int64 exactly, and take steps that one would round away.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,11 +14,15 @@ from jax.typing import DTypeLike
 
 
 class Words(NamedTuple):
-    """`high` is the number rounded. Each later word is what the ones before it leave out."""
+    """Each word is what the ones before it leave out."""
 
     high: Array
     middle: Array
     low: Array
+
+    @property
+    def rounded(self) -> Array:
+        return self.high + (self.middle + self.low)
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Words:
@@ -51,27 +55,34 @@ def difference(left: Sequence[Array], right: Sequence[Array]) -> Array:
     return result
 
 
-def select(condition: Array, chosen: Any, otherwise: Any) -> Any:
+def select(condition: Any, chosen: Any, otherwise: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
-def cast(tree: Any, dtype: DTypeLike) -> Any:
-    """Gives all floats in `tree` the dtype. `Words` keep all the digits that they can."""
+def stored(tree: Any, dtype: DTypeLike) -> Any:
+    """With floats of `dtype`, and no word with more digits than a float32 has.
 
-    def convert(leaf: Any) -> Any:
-        if not isinstance(leaf, Words):
-            return leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
-        if leaf.high.dtype == dtype:
-            return leaf
-        if leaf.high.dtype == np.float32:
-            return total([word.astype(dtype) for word in leaf])
+    So state that is fitted with x64 on loses no offset when it is loaded with x64 off.
+    """
+
+    def short(word: Array) -> Array:
         # Not a cast there and back, which XLA may drop.
-        high = lax.reduce_precision(leaf.high, exponent_bits=8, mantissa_bits=23)
-        rest = (leaf.high - high) + leaf.middle
-        middle = lax.reduce_precision(rest, exponent_bits=8, mantissa_bits=23)
-        return Words(*(word.astype(dtype) for word in (high, middle, rest - middle)))
+        return lax.reduce_precision(word, exponent_bits=11, mantissa_bits=23)
 
-    return jax.tree.map(convert, tree, is_leaf=lambda leaf: isinstance(leaf, Words))
+    def shorten(number: Words) -> Words:
+        if number.high.dtype == np.float32:
+            return number
+        rest = (number.high - short(number.high)) + number.middle
+        return Words(short(number.high), short(rest), rest - short(rest))
+
+    return _cast(_map_words(shorten, tree), dtype)
+
+
+def loaded(tree: Any, dtype: DTypeLike) -> Any:
+    """Stored state for arithmetic in `dtype`."""
+    # XLA would add up the words of a constant before it subtracts them.
+    tree = _cast(lax.optimization_barrier(tree), dtype)
+    return _map_words(total, tree) if dtype == np.float64 else tree
 
 
 def split_on_host(x: np.ndarray, dtype: DTypeLike) -> tuple[np.ndarray, ...]:
@@ -122,3 +133,14 @@ def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     rounded = a + b
     from_b = rounded - a
     return rounded, (a - (rounded - from_b)) + (b - from_b)
+
+
+def _cast(tree: Any, dtype: DTypeLike) -> Any:
+    return jax.tree.map(lambda a: a if a.dtype == np.bool_ else a.astype(dtype), tree)
+
+
+def _map_words(function: Callable[[Words], Words], tree: Any) -> Any:
+    def is_words(node: Any) -> bool:
+        return isinstance(node, Words)
+
+    return jax.tree.map(lambda n: function(n) if is_words(n) else n, tree, is_leaf=is_words)
