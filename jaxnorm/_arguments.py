@@ -33,14 +33,17 @@ def as_numbers(name: str, value: Any) -> Any:
     """As `as_array`, but 64-bit integers stay as they are."""
     if not isinstance(value, jax.Array | np.ndarray):
         # NumPy cannot take a list of tracers, and JAX's error for strings names no argument.
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-        value = (jnp if traced else np).asarray(value)
+        value = (jnp if is_traced(value) else np).asarray(value)
     if value.dtype not in _FLOATS and getattr(value.dtype, "kind", "key") not in ("b", "i", "u"):
         raise TypeError(
             f"{name} must hold float16, bfloat16, float32, float64, integer or boolean values, "
             f"but got dtype {value.dtype}."
         )
     return value
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def float_dtype(dtype: np.dtype) -> np.dtype:

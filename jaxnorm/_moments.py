@@ -4,6 +4,7 @@ Sums of `d = x - pivot` and of `d**2` give the variance with a relative error of
 `rounding * (1 + (mean - pivot)**2 / var)`, so all that matters is a pivot near the mean.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -31,6 +32,16 @@ class Moments(NamedTuple):
 def working_dtype(*dtypes: DTypeLike) -> np.dtype:
     """The dtype of statistics and arithmetic: float32, unless one of `dtypes` is float64."""
     return np.dtype("float64" if any(np.dtype(d) == np.float64 for d in dtypes) else "float32")
+
+
+def check_init(name: str, sizes: int | Sequence[int], dtype: DTypeLike) -> tuple[int, ...]:
+    """Checks the sizes and dtype that a user asks fresh statistics to have. Returns their shape."""
+    shape = np.atleast_1d(np.asarray(sizes))
+    if shape.ndim != 1 or (shape.size and shape.dtype.kind not in "iu") or (shape < 0).any():
+        raise ValueError(f"{name} must be a size or a sequence of sizes, but got {sizes!r}.")
+    if jnp.dtype(dtype) not in (jnp.float32, jnp.float64):
+        raise TypeError(f"Statistics are float32 or float64, but got {jnp.dtype(dtype)}.")
+    return tuple(shape.tolist())
 
 
 def average(total: Array, count: Array) -> Array:

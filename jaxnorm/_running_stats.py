@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm._moments import Moments, average, working_dtype
+from jaxnorm._moments import Moments, average, check_init, working_dtype
 
 # Not None, which jax.tree.map may put in any field.
 _WARM: Any = object()
@@ -59,14 +58,8 @@ class RunningStats(_Fields):
             num_features: the size of the feature axis, or the sizes of several.
             dtype: float32, or float64 to carry the statistics of float64 input through a scan.
         """
-        shape = np.atleast_1d(np.asarray(num_features))
-        if shape.ndim != 1 or (shape.size and shape.dtype.kind not in "iu") or (shape < 0).any():
-            raise ValueError(
-                f"num_features must be a size or a sequence of sizes, but got {num_features!r}."
-            )
-        if jnp.dtype(dtype) not in (jnp.float32, jnp.float64):
-            raise TypeError(f"Statistics are float32 or float64, but got {jnp.dtype(dtype)}.")
-        mean, var, weight = (jnp.full(shape.tolist(), value, dtype) for value in (0, 1, 0))
+        shape = check_init("num_features", num_features, dtype)
+        mean, var, weight = (jnp.full(shape, value, dtype) for value in (0, 1, 0))
         return cls(mean, var, weight)
 
 

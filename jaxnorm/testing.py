@@ -59,8 +59,7 @@ def compare(
     Raises:
         ValueError: if the exact result is not finite, or if `x` is too large to interpret.
     """
-    given = jax.tree.leaves((x, scale, bias, residual, mask, epsilon))
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in given):
+    if _arguments.is_traced((x, scale, bias, residual, mask, epsilon)):
         raise TypeError("The oracle needs values, but got a tracer. Call this outside jax.jit.")
     values = _arguments.as_array("x", np.asarray(x) if x is None else x)
     if interpret and values.size > _MOST_INTERPRETED:

@@ -5,16 +5,14 @@ are `(C,)` for NHWC images and `(C, 1, 1)` for NCHW. So their shape says which a
 and a scaler needs no static field.
 """
 
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
 from jaxnorm import _arguments
+from jaxnorm._arguments import is_traced
 from jaxnorm_kernels import Axes
 
 Shape = tuple[int, ...]
@@ -52,10 +50,6 @@ def result_dtype(x: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if wide else _arguments.float_dtype(x.dtype))
 
 
-def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
 def statistics_shape(x: Any, axis: Axis) -> Shape:
     """For statistics over `axis`, which is None for all axes."""
     reduced = _arguments.feature_axes(range(x.ndim) if axis is None else axis, x.shape)
@@ -66,18 +60,6 @@ def statistics_shape(x: Any, axis: Axis) -> Shape:
         )
     first = min(set(range(x.ndim)) - set(reduced), default=x.ndim)
     return tuple(1 if i in reduced else x.shape[i] for i in range(first, x.ndim))
-
-
-def check_init(shape: int | Sequence[int], dtype: DTypeLike) -> Shape:
-    if jnp.dtype(dtype) not in (jnp.float32, jnp.float64):
-        raise TypeError(f"Statistics are float32 or float64, but got {jnp.dtype(dtype)}.")
-    try:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
-    except TypeError:
-        sizes = (-1,)
-    if any(size < 0 for size in sizes):
-        raise ValueError(f"shape must be a size or a sequence of sizes, but got {shape!r}.")
-    return sizes
 
 
 def feature_axes(shape: Shape) -> Axes:

@@ -115,7 +115,7 @@ def unsquash(y: Any, kind: Kind) -> Array:
 def _map(name: str, kind: str, x: Any) -> Array:
     _check_name("kind", kind, _MAPS)
     chosen = _MAPS[kind][name == "unsquash"]
-    if math.isfinite(chosen.lowest) and not inputs.is_traced(x):
+    if math.isfinite(chosen.lowest) and not _arguments.is_traced(x):
         values = np.asarray(x)
         outside = values[(values < chosen.lowest) | (values > chosen.highest)]
         if outside.size:

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm._arguments import check_flag
-from jaxnorm._scaling.inputs import Axis, Shape, as_data, is_traced
+from jaxnorm._arguments import check_flag, is_traced
+from jaxnorm._scaling.inputs import Axis, Shape, as_data
 from jaxnorm._scaling.scaler import Scaler
 from jaxnorm._scaling.streaming import AxisName, Streaming
 from jaxnorm._scaling.summaries import Extremes, nonzero

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnorm._arguments import check_flag
+from jaxnorm._arguments import check_flag, is_traced
 from jaxnorm._scaling import inputs, words
 from jaxnorm._scaling.inputs import Axis, Batch, Shape
 from jaxnorm._scaling.running import Mode, on_host
@@ -75,7 +75,7 @@ class RobustScaler(_Fields, Scaler):
         dtype = jnp.promote_types(inputs.result_dtype(x), jnp.float32)
         mode = Mode.of(x, batch, dtype)
         with mode.scope():
-            if not inputs.is_traced(batch) and on_host(x) and x.size:
+            if not is_traced(batch) and on_host(x):
                 # NumPy sorts many times as fast as XLA does on a CPU.
                 values, *rest = _pick_on_host(batch, rows, settings.fractions, mode)
                 picked = mode.parts(values), *rest
@@ -117,7 +117,7 @@ class _Settings(NamedTuple):
     def of(cls, quantile_range: Any, centred: Any, scaled: Any, unit_variance: Any) -> Self:
         ends = inputs.as_data(quantile_range, "quantile_range")
         unit_variance = check_flag("unit_variance", unit_variance)
-        valid = ends.shape == (2,) and not inputs.is_traced(ends) and 0 <= ends[0] < ends[1] <= 100
+        valid = ends.shape == (2,) and not is_traced(ends) and 0 <= ends[0] < ends[1] <= 100
         if not valid or (unit_variance and (ends[0] == 0 or ends[1] == 100)):
             raise ValueError(
                 "quantile_range must be two rising, static percentiles from 0 to 100 (strictly "

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxnorm._arguments import is_traced
 from jaxnorm._scaling import words
-from jaxnorm._scaling.inputs import is_traced
 from jaxnorm_kernels import Axes
 
 T = TypeVar("T")
@@ -122,10 +122,10 @@ def apply(
     # A piece of the result must have the index of its input, and the feature axes may change.
     pieces = mode.pieces(x, tuple(axis for i, axis in enumerate(rows) if axis == i))
     with mode.scope():
-        if not pieces:
+        if len(pieces) < 2:
             return run(x)
-        values, first = np.asarray(x), run(np.asarray(x)[pieces[0]])
-        axes = len(pieces[0])
+        values = np.asarray(x)
+        first, axes = run(values[pieces[0]]), len(pieces[0])
         # NumPy asks for huge pages. The page faults of XLA's own result would triple the time.
         result = _aligned((*x.shape[:axes], *first.shape[axes:]), dtype)
         result[pieces[0]] = first
@@ -135,7 +135,7 @@ def apply(
             for index in indices:
                 result[index] = run(stage(values[index]))
 
-        mode.in_threads(fill, pieces[1:] or pieces)
+        mode.in_threads(fill, pieces[1:])
         return jax.device_put(result, x.sharding if getattr(x, "committed", False) else None)
 
 

@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorm import _arguments
+from jaxnorm._moments import check_init
 from jaxnorm._pool import Pool
 from jaxnorm._scaling import inputs, words
 from jaxnorm._scaling.inputs import Axis, Batch, Shape
@@ -69,7 +70,7 @@ class Streaming:
             )
         for setting in self._SETTINGS:
             own, theirs = getattr(self, setting), getattr(other, setting)
-            if not inputs.is_traced((own, theirs)) and not np.allclose(own, theirs, 1e-6, 0):
+            if not _arguments.is_traced((own, theirs)) and not np.allclose(own, theirs, 1e-6, 0):
                 raise ValueError(f"Merging needs one {setting}, but got {own} and {theirs}.")
         dtype, known = dtype_of(self), are_known((self, other))
         mode = Mode(known, np.dtype(np.float64) if known else dtype)
@@ -81,7 +82,7 @@ class Streaming:
 
     @classmethod
     def _init(cls, shape: int | Sequence[int], dtype: DTypeLike, **settings: Any) -> Self:
-        shape = inputs.check_init(shape, dtype)
+        shape = check_init("shape", shape, dtype)
         empty = cls._empty(shape, jax.dtypes.canonicalize_dtype(dtype), **settings)  # type: ignore[attr-defined]
         return jax.tree.map(jnp.array, empty)
 

@@ -54,9 +54,9 @@ class MosaicGpu(Backend):
             return portable()[1:]
         summary, outputs, results = jax.eval_shape(portable)
         view = self._view(tiles, vectors, row_axes, outputs)
-        job = view.job
         if view.matrix.fold > 1:  # a channel is in the strips of several blocks
             return self.in_turn(passes, tiles, vectors, row_axes)
+        job = view.job
         parts = kernels.summarize(job, passes.reduction, summary) if job.grid.ranges > 1 else None
         vector = jax.ShapeDtypeStruct(job.grid.shape[1:], jnp.float32)
         types = view.output_types(outputs), jax.tree.map(lambda _: vector, results)
