@@ -1,0 +1,66 @@
+"""What earlier releases saved must load whole, and give the results that they gave."""
+
+import functools
+import pickle
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import serialization
+
+from saved_states import KINDS, as_tree, drift_report, from_tree
+from support import assert_close
+
+pytestmark = pytest.mark.core
+SAVED = Path(__file__).parent / "saved"
+RELEASES = ["0.3.0"]
+
+
+def blanks():
+    return {name: kind.blank() for name, kind in KINDS.items()}
+
+
+def by_pickle(folder):
+    return pickle.loads((folder / "states.pickle").read_bytes())
+
+
+def by_flax(folder):
+    return into_blanks(
+        lambda target: serialization.from_bytes(target, (folder / "states.msgpack").read_bytes())
+    )
+
+
+def by_orbax(folder):
+    with ocp.StandardCheckpointer() as checkpointer:
+        return into_blanks(functools.partial(checkpointer.restore, folder / "orbax"))
+
+
+def into_blanks(restore):
+    states = blanks()
+    trees = restore({name: as_tree(state) for name, state in states.items()})
+    return {name: from_tree(state, trees[name]) for name, state in states.items()}
+
+
+@functools.cache
+def loaded(release, load):
+    return load(SAVED / release)
+
+
+@pytest.mark.parametrize("load", [by_pickle, by_flax, by_orbax])
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("release", RELEASES)
+def test_saved_state_gives_the_results_that_it_gave(release, name, load):
+    want = serialization.msgpack_restore((SAVED / release / "results.msgpack").read_bytes())[name]
+    got = KINDS[name].use(loaded(release, load)[name])
+    for value, expected in zip(got, want, strict=True):
+        assert_close(np.float32(value), expected, size=np.abs(expected).max(initial=1))
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_pickled_drift_report_loads(release):
+    report, want = loaded(release, by_pickle)["report"], drift_report()
+    assert str(report) == str(want)
+    for value, expected in zip(*map(jax.tree.leaves, (report["."], want["."])), strict=True):
+        assert_close(np.float32(value), expected)
