@@ -23,7 +23,10 @@ def as_array(name: str, value: Any, *, real: bool = True) -> Any:
     """Makes an array of numbers of `value`, without moving it to a device. None stays."""
     if value is None:
         return None
+    check_unmasked(name, value)
     value = as_numbers(name, value, real=real)
+    if isinstance(value, np.ndarray):
+        value = np.asarray(value)  # JAX refuses a masked array even if it hides nothing.
     wide = isinstance(value, np.ndarray) and value.dtype in (np.int64, np.uint64)
     if wide and not jax.config.read("jax_enable_x64"):
         return value.astype(np.float32)  # JAX would first wrap them to 32 bits
@@ -47,6 +50,19 @@ def as_numbers(name: str, value: Any, *, real: bool = True) -> Any:
             f"integer or boolean values, but got dtype {value.dtype}."
         )
     return value
+
+
+def check_unmasked(name: str, tree: Any) -> None:
+    """Refuses NumPy's masked arrays, whose hidden values a conversion would bring back."""
+    if not isinstance(tree, jax.Array) and any(map(_hides_values, jax.tree.leaves(tree))):
+        raise TypeError(
+            f"{name} must not be or hold a NumPy masked array, whose mask would be lost. Pass "
+            "array.filled(0), and to leave values out, mask=~np.ma.getmaskarray(array)."
+        )
+
+
+def _hides_values(leaf: Any) -> bool:
+    return isinstance(leaf, np.ma.MaskedArray) and np.ma.is_masked(leaf)
 
 
 def is_traced(tree: Any) -> bool:
@@ -82,12 +98,16 @@ def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
 def check_scalar(
     name: str, value: Any, highest: float, meaning: str, *, lowest: float = 0, finite: bool = True
 ) -> Any:
-    """Returns a number between `lowest` and `highest` as a float. A traced one passes unread."""
+    """Returns a number between `lowest` and `highest` as a float.
+
+    A traced one cannot be refused, so outside that range it becomes NaN.
+    """
     array = value if isinstance(value, float) else as_array(name, value)
     if array is None or np.ndim(array):
         raise TypeError(f"{name} must be one number, but got {value!r}.")
     if isinstance(array, jax.core.Tracer):
-        return array
+        valid = (lowest <= array) & (array <= highest) & (jnp.isfinite(array) | (not finite))
+        return jnp.where(valid, array, jnp.nan)
     number = float(array)
     if not (lowest <= number <= highest and (math.isfinite(number) or not finite)):
         raise ValueError(f"{name} {meaning}, but got {value!r}.")
@@ -199,8 +219,23 @@ def make_operands(
             )
         residual = sharded_like(as_floats(residual), x)
     if mask is not None:
-        mask = sharded_like(broadcastable_mask(mask, x), x)
+        full_rank = broadcastable_mask(mask, x)
+        _check_unambiguous(mask.shape, x.shape, features)
+        mask = sharded_like(full_rank, x)
     return Operands(x, scale, bias, epsilon, residual, mask)
+
+
+def _check_unambiguous(mask: tuple[int, ...], x: tuple[int, ...], features: Axes) -> None:
+    """Refuses a mask that broadcasts onto the features, if it could be meant for the rows."""
+    missing = len(x) - len(mask)
+    on_features = any(size != 1 and axis + missing in features for axis, size in enumerate(mask))
+    fits_in_front = all(size in (1, full) for size, full in zip(mask, x, strict=False))
+    if missing and on_features and fits_in_front:
+        raise ValueError(
+            f"A mask of shape {mask} is ambiguous for x of shape {x}: it fits both the first and "
+            f"the last axes. Give it the rank of x, as {(*mask, *[1] * missing)} to mask rows or "
+            f"{(*[1] * missing, *mask)} to mask features."
+        )
 
 
 def broadcastable_mask(mask: Any, x: Any) -> Any:

@@ -180,7 +180,7 @@ def normalize_batch(
 
     A layer names the output's `dtype`, and may have a batch of one, as Flax programs initialise
     their models that way. Given the `pooled` moments of earlier batches, it adds this one, updates
-    `stats` once from them all, and returns them too.
+    any `stats` once from them all, and returns them too.
     """
     x = as_input(x)
     training = check_flag("training", training)
@@ -255,6 +255,8 @@ def _run(
     operands = _arguments.make_operands(x, *arrays, features, dtype)
     if stats is not None:
         _arguments.check_stats(stats, x, features)
+    elif pooled is not None:
+        _arguments.check_feature_shape("stats.mean", pooled.mean, x, features)
     if stats is not None and (limits is not None or not options.training):
         mean, var, weight = (_arguments.per_channel(v, x, features, dtype) for v in stats[:3])
     if not options.training:
@@ -268,10 +270,11 @@ def _run(
     spec = _dispatch.with_checked_pool(spec, operands)
 
     def train(operands: Operands) -> tuple[Array, Moments]:
-        if spec.rows(operands.x) * spec.pool.size() == 1 and options.dtype is None:
+        in_ghost = operands.x.shape != x.shape
+        if spec.rows(operands.x) * spec.pool.size() == 1 and (options.dtype is None or in_ghost):
             raise ValueError(
                 "Training needs more than one value for each feature, but x has shape "
-                f"{operands.x.shape}{' in a ghost batch' * (operands.x.shape != x.shape)} with "
+                f"{operands.x.shape}{' in a ghost batch' * in_ghost} with "
                 f"feature axes {features}, so the output would be the bias whatever x is. Use a "
                 "larger batch, training=False, or an axis_name to pool over."
             )
@@ -283,14 +286,19 @@ def _run(
         return y, Moments(*(field.squeeze(row_axes) for field in moments))
 
     y, batches = _ghosts.each(train, operands, row_axes, options.ghost_batch_size)
-    if stats is None:
-        return y, None, None
-    like = stats.mean[None]
-    batches = Moments(*(sharded_like(field, like) for field in batches))
+    if (record := stats or pooled) is not None:
+        batches = Moments(*(sharded_like(field, record.mean[None]) for field in batches))
     if pooled is not None:
-        parts = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), pooled, batches)
+        if stats is not None:
+            # A single value is normalized to the bias, which tells the layers after it nothing.
+            batches = Moments(*(jnp.where(batches.count > 1, field, 0) for field in batches))
+        parts = jax.tree.map(
+            lambda a, b: jnp.concatenate([a[None], b], dtype=a.dtype), pooled, batches
+        )
         pooled = merge_stacked(merge, parts)
-        batches = Moments(*(field[None] for field in pooled))
+        batches = Moments(*(field[None].astype(dtype) for field in pooled))
+    if stats is None:
+        return y, None, pooled
 
     def track(stats: RunningStats, batch: Moments) -> RunningStats:
         epsilon = None if limits is None else arrays[2]

@@ -1,6 +1,5 @@
 """How far a batch's statistics are from the running ones, layer by layer."""
 
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxnorm._layers import Probe, State
-from jaxnorm._recalibration import Path, Probes, name_of
+from jaxnorm._probing import Path, Probes, name_of
 
 # A smaller gap, beyond the sampling noise, is within what the moving average itself wanders.
 _NOTABLE_GAP = 0.25
@@ -63,7 +62,8 @@ class LayerDrift(NamedTuple):
 
 
 _ADVICE = {
-    "got no values": "the layer was not called, was masked, or ran as a copy whose state is lost.",
+    "got no values": "the layer was not called, was masked, or ran as a copy whose state is lost, "
+    "as under a plain jax.lax.scan.",
     "some channels drifted": "look at `gap` for which, and at their input. Recalibrate.",
     "statistics are not finite": "look for NaN or infinity in the batch and in the checkpoint.",
     "never updated": "the training step drops the new statistics, or runs in inference mode.",
@@ -74,9 +74,14 @@ _ADVICE = {
 
 
 class DriftReport(dict[str, LayerDrift]):
-    """The `LayerDrift` of each BatchNorm, by its path. `print` shows it as a table."""
+    """The `LayerDrift` of each BatchNorm, by its path, in the order in which they run.
+
+    `print` shows it as a table. Frozen layers are not in it.
+    """
 
     def __str__(self) -> str:
+        if not self:
+            return "Every BatchNorm is frozen."
         rows: list[tuple[str, ...]] = [
             ("layer", "values", "gap", "worst shift", "std ratio", "dead", "")
         ]
@@ -92,9 +97,10 @@ class DriftReport(dict[str, LayerDrift]):
 
 
 def report(layers: Mapping[Path, State], probes: Probes) -> DriftReport:
+    """Frozen layers are left out, as they do the same in training and at inference."""
+    order = list(probes)  # JAX sorts the keys of a dictionary.
     layers, probes = jax.device_get((layers, probes))
-    # So that layer 10 comes after layer 9.
-    paths = sorted(layers, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(9), name_of(path)))
+    paths = [path for path in order if not probes[path].frozen.any()]
     return DriftReport((name_of(path), _compare(layers[path], probes[path])) for path in paths)
 
 

@@ -9,7 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnorm._arguments import as_array, check_epsilon, feature_axes, is_traced, output_dtype
+from jaxnorm._arguments import (
+    as_array,
+    check_epsilon,
+    check_size,
+    feature_axes,
+    is_traced,
+    output_dtype,
+)
 from jaxnorm._moments import at_precision, working_dtype
 from jaxnorm._running_stats import RunningStats
 from jaxnorm_kernels import Axes
@@ -24,6 +31,7 @@ def fold_batch_norm(
     *,
     epsilon: ArrayLike = 1e-5,
     axis: int | Sequence[int] | None = None,
+    groups: int = 1,
 ) -> tuple[Array, Array]:
     """The kernel and offset of one linear layer that equals a linear layer and then a BatchNorm.
 
@@ -43,6 +51,8 @@ def fold_batch_norm(
             last few if `stats` has several axes. PyTorch's is 0, and a depthwise kernel of shape
             `(height, width, channels, multiplier)` has `(-2, -1)`. A transposed convolution has
             1 in PyTorch, and -2 in Flax with `transpose_kernel=True`.
+        groups: those of PyTorch's transposed convolution, whose kernel has the shape
+            `(inputs, outputs / groups, ...)`. No other layer's groups need naming.
 
     Returns:
         The new kernel and offset, each in its old float type. A new offset has the kernel's.
@@ -56,17 +66,24 @@ def fold_batch_norm(
     arrays = {name: as_array(name, value, real=False) for name, value in given.items()}
     shape, features = arrays["kernel"].shape, stats.mean.shape
     axes = feature_axes(range(-len(features), 0) if axis is None else axis, shape)
-    if math.prod(shape[a] for a in axes) != math.prod(features):
+    groups = check_size("groups", groups)
+    if groups > 1 and (axes != (1,) or shape[0] % groups):
+        raise ValueError(
+            f"groups={groups} is for PyTorch's transposed convolution, so it needs axis=1 and must "
+            f"divide the kernel's first axis, but got axis={axis} and the shape {shape}."
+        )
+    if groups * math.prod(shape[a] for a in axes) != math.prod(features):
         raise ValueError(
             f"The kernel's output axes {axes} must hold the {math.prod(features)} features of "
-            f"stats, but it has shape {shape}. Is `axis` right?"
+            f"stats, but it has shape {shape}. Is `axis` right? PyTorch's transposed convolution "
+            "needs axis=1 and its `groups`."
         )
     for name in ("offset", "scale", "bias"):
         if arrays[name] is not None and arrays[name].shape != features:
             raise ValueError(
                 f"{name} must have the shape of stats, {features}, but got {arrays[name].shape}."
             )
-    folded, finite = _fold(axes, stats, check_epsilon(epsilon), **arrays)
+    folded, finite = _fold(axes, groups, stats, check_epsilon(epsilon), **arrays)
     if not is_traced(finite) and not finite:
         raise ValueError(
             f"The folded kernel or offset is not finite in {folded[0].dtype}. Check the statistics "
@@ -75,9 +92,10 @@ def fold_batch_norm(
     return folded
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _fold(
     axes: Axes,
+    groups: int,
     stats: RunningStats,
     epsilon: Array,
     kernel: Array,
@@ -91,7 +109,11 @@ def _fold(
         for values, default in ((offset, 0), (scale, 1), (bias, 0))
     )
     gain = scale * lax.rsqrt(stats.var.astype(dtype) + epsilon)
-    along_kernel = gain.reshape([n if a in axes else 1 for a, n in enumerate(kernel.shape)])
+    shape = [n if a in axes else 1 for a, n in enumerate(kernel.shape)]
+    if groups == 1:
+        along_kernel = gain.reshape(shape)
+    else:  # Each run of inputs feeds the outputs of its own group.
+        along_kernel = gain.reshape(groups, *shape[1:]).repeat(len(kernel) // groups, axis=0)
     new_kernel = at_precision(kernel, dtype) * along_kernel
     new_offset = (old_offset - stats.mean) * gain + bias
     new_kernel = new_kernel.astype(output_dtype(kernel, gain))

@@ -10,17 +10,19 @@ from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxnorm._batch_norm import normalize_batch
 from jaxnorm._flax_layouts import pool_of
-from jaxnorm._moments import Moments, at_precision, working_dtype
+from jaxnorm._moments import Moments, at_precision, stored_dtype
 from jaxnorm._pool import is_bound
 from jaxnorm._renorm import Limits
-from jaxnorm._running_stats import RunningStats
+from jaxnorm._running_stats import COUNTER, MOST_STEPS, RunningStats, incremented
 
 State = dict[str, Any]
+# These variables have a value for each feature. The others are counters.
+STATISTICS = ("mean", "var", "weight")
 
 # The attributes that jaxnorm adds to Flax's BatchNorm, with the values that act as Flax's does.
 AS_FLAX = {
@@ -31,6 +33,7 @@ AS_FLAX = {
     "debias": False,
     "ghost_batch_size": None,
     "update_stats": True,
+    "frozen": False,
 }
 
 
@@ -58,20 +61,35 @@ def mean_of(state: Mapping[str, Any]) -> Array:
 
 
 class Probe(NamedTuple):
-    """Makes a layer use batch statistics and record them here, with the settings to read them."""
+    """Makes a layer use batch statistics and record them here, with the settings to read them.
+
+    All fields have the shape of the statistics, so that Flax's scan and vmap treat them alike.
+    """
 
     moments: Moments
+    ran: Array
+    frozen: Array
     epsilon: Array
     unbiased: Array
+    float64: Array
 
     @classmethod
     def start(cls, var: Array) -> "Probe":
         zeros = _no_moments(var)
-        return cls(zeros, *zeros[:2])  # the layer fills in its settings
+        return cls(zeros, *[zeros.count] * (len(cls._fields) - 1))
+
+    def noting(self, **settings: Any) -> "Probe":
+        fields: State = {name: jnp.full_like(self.ran, value) for name, value in settings.items()}
+        return self._replace(**fields)
+
+
+class Held(NamedTuple):
+    """Takes the place of a `Probe` in a layer that is to act as a frozen one meanwhile."""
 
 
 def _no_moments(var: Array) -> Moments:
-    return Moments(*(jnp.zeros_like(var, working_dtype(var.dtype)) for _ in Moments._fields))
+    # They are as wide as any input may be, because a scan cannot change their dtype.
+    return Moments(*(jnp.zeros_like(var, stored_dtype(jnp.float64)) for _ in Moments._fields))
 
 
 def state_names(layer: Any) -> list[str]:
@@ -80,8 +98,28 @@ def state_names(layer: Any) -> list[str]:
     return ["mean", "var", *["weight", "skipped"] * weighted, *["steps"] * layer.renormalizes]
 
 
-def fresh(name: str, shape: Any) -> Array:
-    return jnp.zeros((), jnp.int32) if name == "steps" else getattr(RunningStats.init(shape), name)
+def statistics_dtype(layer: Any, *others: DTypeLike) -> DTypeLike:
+    """float64 if the layer's `dtype` or `param_dtype` or one of `others` is, or else float32."""
+    return stored_dtype(layer.dtype or jnp.float32, layer.param_dtype, *others)
+
+
+def fresh(layer: Any, name: str, shape: Any) -> Array:
+    """The initial value of a variable."""
+    if name not in STATISTICS:
+        return jnp.zeros((), COUNTER)
+    return ready_for_float64(layer, getattr(RunningStats.init(shape), name))
+
+
+def ready_for_float64(layer: Any, statistic: Array) -> Array:
+    """With x64 on, widens a float64 layer's statistic, and lets any other's follow its input."""
+    if statistics_dtype(layer) == jnp.float64:
+        return at_precision(statistic, jnp.float64)
+    if not jax.config.read("jax_enable_x64") or statistic.dtype != jnp.float32:
+        return statistic
+    # JAX's loops let a weakly typed carry take the dtype that their body gives it.
+    return lax.convert_element_type_p.bind(
+        statistic, new_dtype=statistic.dtype, weak_type=True, sharding=None
+    )
 
 
 def apply_batch_norm(
@@ -96,20 +134,23 @@ def apply_batch_norm(
     mask: Any,
     residual: Any,
     synchronize: bool = True,
-    widen_to: DTypeLike = jnp.float32,
 ) -> tuple[Array, State]:
     """Runs `batch_norm` with the layer's attributes. Also returns the variables that it changed.
 
-    Those keep their dtypes, which a scan needs, unless they are narrower than `widen_to`.
+    Those keep their dtypes, which a scan needs, unless the layer or its input is wider.
     """
     pooling = state["mean"] if isinstance(state["mean"], Pooling) else None
     state = state | {"mean": mean_of(state)}
     probe = state.pop("probe", None)
-    if probe is not None:  # outside the training step, its devices may well be gone
+    widest = statistics_dtype(layer, x.dtype)
+    if layer.frozen or isinstance(probe, Held):
+        training = False
+    elif probe is not None:
+        # A probe runs outside the training step, where `axis_name` may name nothing.
         training, synchronize = True, is_bound(layer.axis_name)
     elif pooling is not None and training:
         shape = state["mean"].shape
-        state = {name: pooling.before.get(name, fresh(name, shape)) for name in state}
+        state = {name: pooling.before.get(name, fresh(layer, name, shape)) for name in state}
 
     stats = RunningStats(**{name: state[name] for name in RunningStats._fields if name in state})
     if training and "weight" in state:
@@ -119,11 +160,14 @@ def apply_batch_norm(
     limits = None
     if layer.renormalizes and training and probe is None:
         limits = Limits.of(layer.r_max, layer.d_max, state.get("steps", 0), layer.warmup)
+        if limits.end > MOST_STEPS:
+            raise ValueError(f"A layer counts {MOST_STEPS} steps, but got warmup={layer.warmup}.")
     axis_name, axis_index_groups = pool_of(layer) if synchronize else (None, None)
-    record = probe or pooling
-    y, stats, pooled = normalize_batch(
+    record = (probe or pooling) if training else None
+    tracked: Any = None if probe and training else stats
+    y, updated, pooled = normalize_batch(
         x,
-        stats,
+        tracked,
         scale,
         bias,
         training=training,
@@ -144,22 +188,22 @@ def apply_batch_norm(
         pooled=record.moments if record else None,
     )
     if not training:
-        return y, {}
-    if record:
-        pooled = jax.tree.map(lambda new, old: new.astype(old.dtype), pooled, record.moments)
+        return y, {"probe": probe.noting(frozen=True)} if isinstance(probe, Probe) else {}
     if probe is not None:
-        settings = (jnp.full_like(probe.epsilon, v) for v in (layer.epsilon, layer.unbiased))
-        return y, {"probe": probe._make((pooled, *settings))}
+        probe = probe._replace(moments=pooled).noting(
+            ran=True, epsilon=layer.epsilon, unbiased=layer.unbiased, float64=widest == jnp.float64
+        )
+        return y, {"probe": probe}
 
     changed: State = {
-        name: at_precision(getattr(stats, name), working_dtype(state[name].dtype, widen_to))
-        for name in ("mean", "var", "weight")
+        name: at_precision(getattr(updated, name), stored_dtype(state[name].dtype, widest))
+        for name in STATISTICS
         if name in state
     }
     if "skipped" in state:
-        changed["skipped"] = stats.skipped
+        changed["skipped"] = updated.skipped.astype(state["skipped"].dtype)
     if "steps" in state:
-        changed["steps"] = jnp.minimum(state["steps"], jnp.iinfo(jnp.int32).max - 1) + 1
+        changed["steps"] = incremented(state["steps"])
     if pooling and pooled:
         changed["mean"] = pooling._replace(mean=changed["mean"], moments=pooled)
     return y, changed

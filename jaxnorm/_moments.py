@@ -7,6 +7,7 @@ Sums of `d = x - pivot` and of `d**2` give the variance with a relative error of
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -33,6 +34,11 @@ def working_dtype(*dtypes: DTypeLike) -> np.dtype:
     """The dtype of statistics and arithmetic: float32, unless one of `dtypes` is wider."""
     wide = any(np.dtype(dtype) in (np.float64, np.complex128) for dtype in dtypes)
     return np.dtype("float64" if wide else "float32")
+
+
+def stored_dtype(*dtypes: DTypeLike) -> np.dtype:
+    """As `working_dtype`, but float32 while JAX's x64 mode is off."""
+    return jax.dtypes.canonicalize_dtype(working_dtype(*dtypes))
 
 
 def at_precision(values: Array, dtype: DTypeLike) -> Array:

@@ -2,100 +2,94 @@
 
 import functools
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxnorm._layers import Pooling, Probe, State
-from jaxnorm._moments import Moments, merge, working_dtype
+from jaxnorm._layers import Probe, State
+from jaxnorm._moments import Moments, merge, stored_dtype
+from jaxnorm._probing import Path, Probes, name_of
 from jaxnorm_kernels.whole_array import merge_stacked
-
-Path = tuple[Any, ...]
-Probes = Mapping[Path, Probe]
-
-
-def as_batches(batches: Any) -> Iterator[Any]:
-    # These iterate, but over samples or names, which would give statistics of the wrong thing.
-    if isinstance(batches, jax.Array | np.ndarray | Mapping | str):
-        raise TypeError(
-            f"batches must be an iterable of batches, but got one {type(batches).__name__}. For "
-            "one batch, pass [batch], and for batches stacked on a first axis, list(batches)."
-        )
-    return map(as_batch, batches)
-
-
-def as_batch(batch: Any) -> Any:
-    """With arrays in the place of the likes of PyTorch's tensors."""
-
-    def as_array(leaf: Any) -> Any:
-        array = leaf if isinstance(leaf, jax.Array | int | float) else np.asarray(leaf)
-        if isinstance(array, np.ndarray) and array.dtype.kind in "OSU":
-            raise TypeError(
-                f"A batch may hold only numbers, but has {leaf!r:.50}. Pick its arrays first, as "
-                'in (batch["image"] for batch in loader).'
-            )
-        return array
-
-    return jax.tree.map(as_array, batch)
-
-
-def checked(layers: dict[Path, State]) -> dict[Path, State]:
-    if not layers:
-        raise ValueError("The model has no BatchNorm with running statistics.")
-    if any(isinstance(state["mean"], Pooling) for state in layers.values()):
-        raise ValueError("These statistics are being pooled already.")
-    return layers
-
-
-def name_of(path: Path) -> str:
-    return "/".join(map(str, path)) or "."
 
 
 def recalibrated(layers: Mapping[Path, State], measured: Iterable[Probes]) -> dict[Path, State]:
-    """New values for the layers' variables, from their probes for each batch."""
-    # Merged in pairs of equal size, so that rounding errors grow only with the log of the batches.
+    """New values for the variables of the layers that are not frozen, from each batch's probes."""
+    # Pairwise merging keeps the rounding error in proportion to the log of the number of batches.
     partial: list[Moments] = []
-    count = spoilt = 0
+    count = spoilt = too_small = 0
+    fullest: dict[Path, Probe] = {}
     for count, probes in enumerate(map(jax.device_get, measured), 1):
-        # All layers as one vector, so that one small program merges them.
-        batch = np.concatenate([np.reshape(probes[path].moments, (4, -1)) for path in layers], 1)
+        # All layers are one vector, so that one small program merges them.
+        fields = zip(*(probes[path].moments for path in layers), strict=True)
+        batch = np.stack([np.concatenate(field, axis=None) for field in fields])
         finite = np.isfinite(batch).all(0)
+        # A single value is normalized to the bias, which tells the layers after it nothing.
+        single = Moments(*batch).count == 1
         spoilt += not finite.all()
-        partial.append(Moments(*np.where(finite, batch, 0)))
+        too_small += bool(single.any())
+        partial.append(Moments(*np.where(finite & ~single, batch, 0)))
         for _ in range((count & -count).bit_length() - 1):
             partial.append(_merge(partial.pop(), partial.pop()))
-        if count == 1:
-            settings = dict(probes)
-        settings |= {path: probe for path, probe in probes.items() if probe.moments.count.any()}
+        fullest = {p: max(fullest.get(p, probes[p]), probes[p], key=_most_values) for p in layers}
     if not count:
         raise ValueError("batches is empty. If it is an iterator, it may be used up.")
-    pooled = np.stack(functools.reduce(_merge, reversed(partial)))
-    if not pooled[0].any():
+
+    merged = np.stack(functools.reduce(_merge, reversed(partial)))
+    ends = np.cumsum([state["mean"].size for state in layers.values()])
+    pooled = {
+        path: Moments(*part.reshape(len(merged), *state["mean"].shape))
+        for (path, state), part in zip(layers.items(), np.split(merged, ends[:-1], 1), strict=True)
+        if not fullest[path].frozen.any()
+    }
+    _check_reach({path: fullest[path] for path in pooled})
+    if pooled and not merged.any():
         raise ValueError(
             f"None of the {count} batches gave any BatchNorm a finite, unmasked value."
         )
     if spoilt:
-        warnings.warn(
+        _warn(
             f"{spoilt} of {count} batches gave some features statistics that are not finite, and "
-            "were left out for those.",
-            RuntimeWarning,
-            stacklevel=3,
+            "were left out for those."
         )
-    if unseen := [name_of(path) for path in layers if not settings[path].moments.count.any()]:
-        warnings.warn(
+    if too_small:
+        _warn(
+            f"{too_small} of {count} batches gave some features a single value, and were left out "
+            "for those."
+        )
+    if unseen := [name_of(path) for path in pooled if not pooled[path].count.any()]:
+        _warn(
             f"These layers keep their old statistics: {', '.join(unseen)}. They got no values, or "
-            "ran as copies whose state the model drops.",
-            RuntimeWarning,
-            stacklevel=3,
+            "ran as copies whose state the model drops."
         )
-    ends = np.cumsum([state["mean"].size for state in layers.values()])
-    return {
-        path: _replaced(state, Moments(*part.reshape(4, *state["mean"].shape)), settings[path])
-        for (path, state), part in zip(layers.items(), np.split(pooled, ends[:-1], 1), strict=True)
-    }
+    return {path: _replaced(layers[path], pooled[path], fullest[path]) for path in pooled}
+
+
+def _most_values(probe: Probe) -> float:
+    return float(probe.moments.count.max(initial=0))
+
+
+def _check_reach(probes: Probes) -> None:
+    """Refuses layers that cannot be measured. `probes` are from each layer's fullest batch."""
+    if single := [name_of(path) for path, probe in probes.items() if _most_values(probe) == 1]:
+        raise ValueError(
+            "Recalibrating needs batches with more than one value for each feature, but no batch "
+            f"gave that to {', '.join(single)}. Use larger batches."
+        )
+    idle = [path for path, probe in probes.items() if not probe.ran.any()]
+    if len(idle) < len(probes):  # Unless it is stacked, an idle layer may be an unused head.
+        idle = [path for path in idle if probes[path].ran.ndim > 1]
+    if idle:
+        raise ValueError(
+            f"These layers recorded no statistics: {', '.join(map(name_of, idle))}. Under a plain "
+            "jax.lax.scan or jax.vmap, layers run as copies whose state is dropped: use Flax's "
+            "scan or vmap. If they are not meant to run, leave them out of `layers`."
+        )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 @jax.jit
@@ -104,13 +98,14 @@ def _merge(*parts: Moments) -> Moments:
 
 
 def _replaced(state: State, pooled: Moments, probe: Probe) -> State:
-    """Features without enough values keep what they had."""
-    freedom = pooled.count - probe.unbiased
-    seen = (freedom > 0) & (pooled.var < np.inf)
-    values = {"mean": pooled.mean, "var": pooled.var * (pooled.count / np.maximum(freedom, 1))}
+    """Features without values keep what they had."""
+    correction = pooled.count / np.maximum(pooled.count - probe.unbiased, 1)
+    values = {"mean": pooled.mean, "var": pooled.var * correction}
     if "weight" in state:
         values["weight"] = jnp.maximum(state["weight"], 1)
+    seen = (pooled.count > 0) & (values["var"] < np.inf)
+    narrowest = np.float64 if probe.float64.any() else np.float32
     return {
-        name: jnp.where(seen, value, state[name]).astype(working_dtype(state[name].dtype))
+        name: jnp.where(seen, value, state[name]).astype(stored_dtype(state[name].dtype, narrowest))
         for name, value in values.items()
     }

@@ -6,14 +6,20 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm._arguments import check_flag, check_scalar
+from jaxnorm._arguments import check_flag, check_scalar, check_unmasked
 from jaxnorm._moments import Moments, at_precision, average, check_init, working_dtype
 
 # Not None, which jax.tree.map may put in any field.
 _WARM: Any = object()
+# Counters are floats, so that a state can be averaged, as a target network's is, inside a scan.
+COUNTER = jnp.float32
+MOST_STEPS = 2**24
+# The weight of statistics that are warmed up, but have counted no batch for `momentum=None`.
+UNCOUNTED = -1
 
 
 class _Fields(NamedTuple):
@@ -34,9 +40,10 @@ class RunningStats(_Fields):
         mean: the running mean, with one value for each feature.
         var: the running variance, of the same shape.
         weight: for each feature, the share that real batches have in `mean` and `var`: 0 when
-            fresh and 1 when warmed up. With `momentum=None` it is the number of batches.
+            fresh and 1 when warmed up. With `momentum=None` it is the number of batches. It is -1
+            in warmed-up statistics that have counted none, which `from_torch` may return.
         skipped: the number of steps in which some feature kept its running values, because its
-            batch had no values or its statistics were not finite.
+            batch had fewer than two values or its statistics were not finite. It is a float32.
     """
 
     __slots__ = ()
@@ -50,7 +57,9 @@ class RunningStats(_Fields):
                     f"mean and var must have one shape, but got {mean.shape} and {var.shape}."
                 )
             weight = jnp.full_like(var, 1 if weight is _WARM else _at_least_float32(weight))
-            skipped = jnp.asarray(0 if skipped is _WARM else skipped, jnp.int32)
+            skipped = jnp.asarray(0 if skipped is _WARM else skipped, COUNTER)
+        elif _is_format_1(var, skipped):
+            skipped = skipped.astype(COUNTER)
         return super().__new__(cls, mean, var, weight, skipped)
 
     @classmethod
@@ -93,6 +102,15 @@ class RunningStats(_Fields):
         return _update_from(self, moments, Momentum.of(momentum), check_flag("unbiased", unbiased))
 
 
+jax.export.register_namedtuple_serialization(RunningStats, serialized_name="jaxnorm.RunningStats")
+
+
+def _is_format_1(var: Any, skipped: Any) -> bool:
+    """Whether these are arrays from a saved state whose counter is an int32."""
+    arrays = all(isinstance(v, np.ndarray | np.generic | Array) for v in (var, skipped))
+    return arrays and skipped.dtype == np.int32 and jnp.issubdtype(var.dtype, jnp.floating)
+
+
 class _Measured(Protocol):
     @property
     def count(self) -> Array: ...
@@ -113,6 +131,7 @@ def _update_from(
 
 
 def _at_least_float32(values: ArrayLike) -> Array:
+    check_unmasked("A running statistic", values)
     array = jnp.asarray(values)
     return at_precision(array, working_dtype(array.dtype))
 
@@ -151,12 +170,17 @@ def update(
     )
     if unbiased:
         batch_var *= average(batch.count, batch.count - 1).astype(dtype)
-    good = (batch.count > int(unbiased)) & jnp.isfinite(batch_mean) & jnp.isfinite(batch_var)
+    # One value has no spread to track. A count of 1 or less beside a spread is a sum of weights.
+    enough = (batch.count > 1) | ((batch_var > 0) & (batch.count > 0) & (not unbiased))
+    good = enough & jnp.isfinite(batch_mean) & jnp.isfinite(batch_var)
+    good &= ~(jnp.isinf(batch_mean - mean) & jnp.isfinite(mean))  # The step would overflow.
 
     if momentum is None:
-        old, new, total = weight, jnp.ones((), dtype), weight + 1
+        old, new = jnp.maximum(weight, 0), jnp.ones((), dtype)
+        total = old + 1
     else:
-        share = jnp.minimum(weight, 1)  # it is a count after steps with momentum=None
+        good &= ~jnp.isnan(momentum.old)
+        share = jnp.minimum(jnp.abs(weight), 1)  # It may be a count of batches, or UNCOUNTED.
         old, new = jnp.asarray(momentum.old, dtype) * share, jnp.asarray(momentum.new, dtype)
         total = share + new * (1 - share)  # stays exactly 1, once it is
     moves = good & (total > 0)
@@ -165,7 +189,7 @@ def update(
     def blend(running: Array, latest: Array, rate: Array) -> Array:
         latest = jnp.where(moves, latest, running)
         # As a step, because two rounded weights do not add up to 1 and the average would drift.
-        return jnp.where(old == 0, latest, running + rate * (latest - running))
+        return jnp.where(old == 0, latest, _towards(running, latest, rate))
 
     var_rate = rate
     if epsilon is not None:
@@ -176,5 +200,23 @@ def update(
         blend(mean, batch_mean, rate),
         blend(var, batch_var, var_rate),
         jnp.where(moves, total, weight),
-        jnp.where(good.all(), stats.skipped, stats.skipped + 1),
+        jnp.where(good.all(), stats.skipped, incremented(stats.skipped)),
     )
+
+
+def incremented(counter: Array) -> Array:
+    """Adds 1, up to the last whole number that a float32 can reach that way."""
+    return jnp.where(counter < MOST_STEPS, counter + 1, counter)
+
+
+def _towards(running: Array, latest: Array, rate: Array) -> Array:
+    """Goes the share `rate` of the way, and at least one ulp, so that the average cannot stall."""
+    if jnp.iscomplexobj(running) or jnp.iscomplexobj(latest):
+        parts = (_towards(part(running), part(latest), rate) for part in (jnp.real, jnp.imag))
+        return lax.complex(*parts)
+    distance = latest - running
+    step = rate * distance
+    # This lies between half an ulp and one and a half, so adding it rounds to one.
+    least = jnp.where(rate > 0, 0.51 * jnp.finfo(running.dtype).eps * jnp.abs(running), 0)
+    shortfall = jnp.where(jnp.abs(step) < least, jnp.clip(distance, -least, least) - step, 0)
+    return running + (step + lax.stop_gradient(shortfall))

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxnorm._arguments import check_epsilon, check_scalar
-from jaxnorm._running_stats import RunningStats
+from jaxnorm._moments import stored_dtype
+from jaxnorm._running_stats import UNCOUNTED, RunningStats
 
 
 def from_torch(
@@ -32,7 +33,9 @@ def from_torch(
 
     Returns:
         Copies, in float32 or float64. `scale` and `bias` are None if the layer has none.
-        `stats.weight` is `num_batches_tracked`, so that `momentum=None` continues its average.
+        `stats.weight` is `num_batches_tracked`, so that `momentum=None` continues its average. If
+        that is 0 or absent beside real statistics, it is -1: `momentum=None` then starts afresh,
+        as in PyTorch, while a moving average keeps them.
     """
     if not isinstance(state_dict, Mapping):
         raise TypeError(
@@ -43,7 +46,8 @@ def from_torch(
 
     def read(name: str, required: bool) -> Any:
         if state_dict.get(stem + name) is not None:
-            return _copy(state_dict[stem + name])
+            signed = name not in ("running_var", "num_batches_tracked")
+            return _checked(stem + name, _copy(state_dict[stem + name]), signed=signed)
         if required:
             raise KeyError(f"state_dict has no {stem + name!r}. {_near(stem + name, state_dict)}")
         return None
@@ -66,7 +70,7 @@ def from_torch(
     batches = read("num_batches_tracked", False)
     # Converted checkpoints often leave the count out, or at 0 beside real statistics.
     fresh = batches == 0 and not mean.any() and (var == 1).all()
-    weight = 0 if fresh else max(batches or 0, 1)
+    weight = 0 if fresh else batches or UNCOUNTED
     scale, bias = (None if array is None else jnp.asarray(array) for array in (scale, bias))
     return RunningStats(mean, var, weight), scale, bias
 
@@ -90,6 +94,18 @@ def _copy(tensor: Any) -> np.ndarray:
     values = tensor.tolist() if hasattr(tensor, "tolist") else tensor
     wide = str(getattr(tensor, "dtype", "")).endswith("float64")
     return np.array(values, np.float64 if wide else np.float32)
+
+
+def _checked(key: str, values: np.ndarray, *, signed: bool) -> np.ndarray:
+    largest = np.finfo(stored_dtype(values.dtype)).max
+    bad = np.flatnonzero(~((values <= largest) & (values >= (-largest if signed else 0))))
+    if bad.size:
+        raise ValueError(
+            f"{key} must be finite{'' if signed else ' and not negative'}, but has "
+            f"{values.flat[bad[0]]:g} at index {bad[0]}. The checkpoint is damaged, or its "
+            "training diverged: use an earlier one, or repair these values and recalibrate."
+        )
+    return values
 
 
 def _near(key: str, state_dict: Mapping[str, Any]) -> str:

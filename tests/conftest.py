@@ -1,5 +1,4 @@
 import contextlib
-import importlib
 import os
 import re
 
@@ -21,7 +20,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
-NEEDS = ["kernel", "llvm", "nnx"]
+NEEDS = ["kernel", "llvm", "torch"]
 
 
 def pytest_addoption(parser):
@@ -60,11 +59,8 @@ def pytest_runtest_setup(item):
         pytest.skip("the Mosaic GPU kernels need JAX 0.11.2+")
     if item.get_closest_marker("llvm") and llvm.obstacle():
         pytest.skip(f"the CPU kernels need {llvm.obstacle()}")
-    if item.get_closest_marker("nnx"):
-        try:
-            importlib.import_module("flax.nnx")
-        except ImportError:
-            pytest.skip("flax.nnx does not import on this JAX")
+    if item.get_closest_marker("torch"):
+        pytest.importorskip("torch")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,5 +1,7 @@
 """Inputs, comparisons and meshes that the test files share."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,6 +62,24 @@ def assert_trees_close(got, want):
             assert_close(value, expected, size=size, roundings=2 * ROUNDINGS)
         else:
             np.testing.assert_array_equal(value, expected)
+
+
+@contextlib.contextmanager
+def no_compiling():
+    compiled = []
+
+    def listen(event, _, **details):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield
+        assert not compiled
+        jax.jit(lambda: 0)()
+        assert compiled, "JAX has renamed the event"
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def devices():

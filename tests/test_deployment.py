@@ -63,12 +63,31 @@ def test_half_precision_is_rounded_once_and_overflow_is_an_error():
         jaxnorm.fold_batch_norm(np.float16([[300]]), None, RunningStats([0], [0]))
 
 
+@pytest.mark.torch
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(4, 4, 2), (6, 9, 3), (4, 6, 1)])
+def test_pytorchs_transposed_convolution(inputs, outputs, groups):
+    import torch
+
+    kernel = RNG.standard_normal((inputs, outputs // groups, 3), np.float32)
+    x, norm = RNG.standard_normal((2, inputs, 5), np.float32), batch_norm_of((outputs,))
+
+    def convolve(*arrays):
+        tensors = [torch.tensor(np.asarray(array)) for array in (x, *arrays)]
+        return torch.nn.functional.conv_transpose1d(*tensors, groups=groups).numpy()
+
+    want, _ = jaxnorm.batch_norm(convolve(kernel), *norm, axis=1, training=False)
+    folded = jaxnorm.fold_batch_norm(kernel, None, *norm, axis=1, groups=groups)
+    assert_trees_close(convolve(*folded), want)
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
         ({"kernel": np.ones((3, 2))}, ValueError, "3 features"),
         ({"offset": np.ones(2)}, ValueError, r"offset must have the shape of stats, \(3,\)"),
         ({"stats": {"mean": 0}}, TypeError, "RunningStats"),
+        ({"kernel": np.ones((3, 1, 2)), "axis": 1}, ValueError, "axis=1 and its `groups`"),
+        ({"kernel": np.ones((3, 1, 2)), "axis": 0, "groups": 3}, ValueError, "needs axis=1"),
         ({"epsilon": -1}, ValueError, "epsilon"),
     ],
 )
@@ -95,9 +114,37 @@ def test_training_goes_on_by_pytorchs_rules(momentum, share):
 
 def test_optional_entries():
     stats, scale, bias = jaxnorm.from_torch(saved(batches=None, weight=None, bias=None))
-    assert (stats.weight.tolist(), scale, bias) == ([1], None, None)
-    assert jaxnorm.from_torch(saved("bn.", batches=0), "bn.")[0].weight == 1
+    assert (stats.weight.tolist(), scale, bias) == ([-1], None, None)
+    assert jaxnorm.from_torch(saved("bn.", batches=0), "bn.")[0].weight == -1
     assert jaxnorm.from_torch(saved(batches=0, running_mean=[0], running_var=[1]))[0].weight == 0
+
+
+@pytest.mark.parametrize(("momentum", "share"), [(0.1, 0.1), (None, 1)])
+@pytest.mark.parametrize("batches", [0, None])
+def test_real_statistics_without_a_count_go_on_as_in_pytorch(batches, momentum, share):
+    stats, *_ = jaxnorm.from_torch(saved(batches=batches))
+    options = jaxnorm.torch_options(momentum)
+    _, new = jaxnorm.batch_norm(column(8, 12), stats, training=True, **options)
+    assert_close(jnp.concatenate(new[:3]), [1 + share * (10 - 1), 4 + share * (8 - 4), 1])
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("running_var", value) for value in (-2e-5, np.nan, np.inf)),
+        ("running_mean", -np.inf),
+        ("weight", np.nan),
+        ("bias", np.inf),
+        ("num_batches_tracked", -1),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused(name, value):
+    with pytest.raises(ValueError, match=rf"bn\.{name} must be finite.*has {value:g} at index 0"):
+        jaxnorm.from_torch(saved("bn.", **{name: [value]}), "bn")
+
+
+def test_a_subnormal_variance_is_valid():
+    assert jaxnorm.from_torch(saved(running_var=[1e-42]))[0].var.tolist() == [np.float32(1e-42)]
 
 
 @pytest.mark.parametrize(
@@ -119,11 +166,15 @@ def test_bad_state_dicts(state, prefix, error, message):
 
 
 @pytest.mark.parametrize("momentum", [0.1, None])
-def test_against_pytorch_itself(momentum):
-    torch = pytest.importorskip("torch")
+@pytest.mark.parametrize("tracked", [1, 0])
+@pytest.mark.torch
+def test_against_pytorch_itself(momentum, tracked):
+    import torch
+
     layer = torch.nn.BatchNorm2d(3, momentum=momentum)
     batches = RNG.standard_normal((3, 4, 3, 2, 2), np.float32) + 2
     layer(torch.from_numpy(batches[0]))
+    layer.num_batches_tracked.fill_(tracked)
     stats, scale, bias = jaxnorm.from_torch(layer.state_dict(keep_vars=True))
     options = jaxnorm.torch_options(layer.momentum, layer.eps) | {"axis": 1}
     for x, training in zip(batches[1:], (True, False), strict=True):

@@ -16,7 +16,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 def snippets():
     for page in PAGES:
         for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)):
-            needs = {"nnx": "nnx" in code, "kernel": "mosaic_gpu" in code, "llvm": "llvm" in code}
+            needs = {"kernel": "mosaic_gpu" in code, "llvm": "llvm" in code}
             marks = [getattr(pytest.mark, name) for name, needed in needs.items() if needed]
             yield pytest.param(code, id=f"{page.name}-{number}", marks=marks)
 
@@ -33,7 +33,7 @@ def modules_with_examples():
     for path in sorted(ROOT.glob("jaxnorm/**/*.py")):
         if ">>>" in path.read_text():
             parts = path.relative_to(ROOT).with_suffix("").parts
-            yield pytest.param(".".join(parts), marks=[pytest.mark.nnx] * ("nnx" in parts))
+            yield ".".join(parts)
 
 
 @pytest.mark.parametrize("name", list(modules_with_examples()))
@@ -42,7 +42,6 @@ def test_docstrings(name):
     assert results.attempted and not results.failed
 
 
-@pytest.mark.nnx
 def test_the_api_reference_is_current():
     assert write_api.PAGE.read_text() == write_api.render(), "Run `make docs`."
 

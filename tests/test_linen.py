@@ -83,9 +83,14 @@ def test_dtypes_are_flaxs(x_dtype, dtype, options):
 @pytest.mark.parametrize("x_dtype", ["float32", "float64"])
 @pytest.mark.parametrize("dtype", [None, jnp.float32, jnp.float64])
 @pytest.mark.parametrize("param_dtype", [jnp.float32, jnp.float64])
-def test_float64_dtypes_are_flaxs(x_dtype, dtype, param_dtype):
+def test_anything_in_float64_widens_the_statistics(x_dtype, dtype, param_dtype):
     with jax.enable_x64(True):
-        test_dtypes_are_flaxs(x_dtype, dtype, {"param_dtype": param_dtype})
+        x, options = jnp.zeros((4, 3), x_dtype), {"dtype": dtype, "param_dtype": param_dtype}
+        y, variables = jax.eval_shape(lambda: train(BatchNorm(**options), x))
+        want, _ = jax.eval_shape(lambda: train(nn.BatchNorm(**options), x))
+    assert y.dtype == want.dtype
+    widest = np.result_type(x_dtype, dtype or np.float32, param_dtype)
+    assert {statistic.dtype for statistic in variables["batch_stats"].values()} == {widest}
 
 
 def test_a_wider_output_is_not_rounded_to_the_input_dtype(impl):

@@ -8,118 +8,22 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas
 import pytest
-from flax import serialization
+from flax import nnx, serialization
 from flax.core import FrozenDict, freeze
 from jax import P
 
 import jaxnorm
 import support
+from models import BATCHES, RNG, Linen, Nnx, assert_holds, between, expected
 from support import assert_close, assert_trees_close, column
 
-RNG = np.random.default_rng(0)
-BATCHES = [RNG.standard_normal((n, 3), np.float32) * [1, 2, 3] + n for n in (4, 9, 4, 2, 9)]
-BATCHES = [batch.astype(np.float32) for batch in BATCHES]
 
-
-def between(y):
-    return jnp.exp(y) if isinstance(y, jax.Array) else np.exp(y)
-
-
-def expected(batches):
-    """The inputs of both layers, pooled over batches that the first normalizes one at a time."""
-    batches = [np.float64(batch) for batch in batches]
-    hidden = [between((b - b.mean(0)) / np.sqrt(b.var(0) + 1e-5)) for b in batches]
-    return np.concatenate(batches), np.concatenate(hidden)
-
-
-class Linen:
-    """Two BatchNorms behind the same few methods as `Nnx`."""
-
-    def __init__(self, name="BatchNorm", flax=False, size=3, **options):
-        norm = functools.partial(getattr(nn if flax else jaxnorm.linen, name), **options)
-
-        class Net(nn.Module):
-            @nn.compact
-            def __call__(self, x, training=False, **call):
-                y = norm(not training, name="first")(x, **call)
-                return norm(not training, name="second")(between(y), **call)
-
-        self.model = Net()
-        self.variables = self.model.init(jax.random.key(0), jnp.ones((2, size)))
-
-    def stats(self):
-        return self.variables["batch_stats"]
-
-    def train(self, batch, **call):
-        y, new = self.model.apply(self.variables, batch, True, mutable=["batch_stats"], **call)
-        self.variables = self.variables | new
-        return y
-
-    def recalibrate(self, batches, **options):
-        self.variables = jaxnorm.linen.recalibrate(self.model, self.variables, batches, **options)
-
-    def report(self, batch):
-        return jaxnorm.linen.drift_report(self.model, self.variables, batch)
-
-    def train_pooled(self, batches):
-        self.variables = jaxnorm.linen.begin_pooling(self.variables)
-        for batch in batches:
-            self.train(batch)
-        self.variables = jaxnorm.linen.end_pooling(self.variables)
-
-
-class Nnx:
-    def __init__(self, name="BatchNorm", flax=False, size=3, **options):
-        from flax import nnx
-
-        norm = getattr(nnx if flax else jaxnorm.nnx, name)
-
-        class Net(nnx.Module):
-            def __init__(self):
-                self.first, self.second = (norm(size, rngs=nnx.Rngs(0), **options) for _ in "12")
-
-            def __call__(self, x, **call):
-                return self.second(between(self.first(x, **call)), **call)
-
-        self.nnx, self.model = nnx, Net()
-        self.model.eval()
-
-    def stats(self):
-        return self.nnx.to_pure_dict(self.nnx.state(self.model, self.nnx.BatchStat))
-
-    def train(self, batch, **call):
-        return self.model(batch, use_running_average=False, **call)
-
-    def recalibrate(self, batches, **options):
-        jaxnorm.nnx.recalibrate(self.model, batches, **options)
-
-    def report(self, batch):
-        return jaxnorm.nnx.drift_report(self.model, batch)
-
-    def train_pooled(self, batches):
-        with jaxnorm.nnx.pooling(self.model):
-            for batch in batches:
-                self.train(batch)
-
-
-@pytest.fixture(params=[Linen, pytest.param(Nnx, marks=pytest.mark.nnx)])
+@pytest.fixture(params=[Linen, Nnx])
 def make(request):
     return request.param
-
-
-@pytest.fixture
-def nnx():
-    from flax import nnx
-
-    return nnx
-
-
-def assert_holds(model, inputs, ddof=0):
-    for name, values in zip(("first", "second"), inputs, strict=True):
-        assert_close(model.stats()[name]["mean"], values.mean(0), name=name)
-        assert_close(model.stats()[name]["var"], values.var(0, ddof=ddof), name=name)
 
 
 @pytest.mark.parametrize(
@@ -192,9 +96,8 @@ def test_an_error_leaves_the_old_statistics(make, batches, error, message):
     chex.assert_trees_all_equal(model.stats(), before)
 
 
-@pytest.mark.nnx
 @pytest.mark.parametrize("mode", ["train", "eval"])
-def test_parameters_dropout_and_mode_are_left_alone(nnx, mode):
+def test_parameters_dropout_and_mode_are_left_alone(mode):
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Dropout(0.5, rngs=rngs), nnx.BatchNorm(1, rngs=rngs))
     getattr(model, mode)()
@@ -206,7 +109,7 @@ def test_parameters_dropout_and_mode_are_left_alone(nnx, mode):
     before = everything_else()
     jaxnorm.nnx.drift_report(model, np.ones((4, 1)))
     # The variance is 1 only if dropout is on, and each batch draws a new mask.
-    jaxnorm.nnx.recalibrate(model, [np.ones((1, 1))] * 200)
+    jaxnorm.nnx.recalibrate(model, [np.ones((2, 1))] * 200)
     assert everything_else() == before
     assert model.layers[1].var[0] == pytest.approx(float(mode == "train"), abs=0.1)
 
@@ -215,7 +118,7 @@ def test_linen_dropout_draws_a_mask_for_each_batch():
     model = nn.Sequential([nn.Dropout(0.5, deterministic=False), nn.BatchNorm(True)])
     variables = freeze(model.init(jax.random.key(0), np.ones((1, 1))))
     rngs = {"dropout": jax.random.key(1)}
-    new = jaxnorm.linen.recalibrate(model, variables, [np.ones((1, 1))] * 200, rngs=rngs)
+    new = jaxnorm.linen.recalibrate(model, variables, [np.ones((2, 1))] * 200, rngs=rngs)
     assert isinstance(new, FrozenDict) and new["params"] == variables["params"]
     assert new["batch_stats"]["layers_1"]["var"][0] == pytest.approx(1, abs=0.1)
 
@@ -234,8 +137,7 @@ def test_linen_layers_under_scan_remat_and_jit(library):
     assert_close(new["batch_stats"]["norm"]["var"], np.var(expected(BATCHES[:2]), 1))
 
 
-@pytest.mark.nnx
-def test_nnx_layers_under_scan(nnx):
+def test_nnx_layers_under_scan():
     def run(layers, x):
         return nnx.scan(lambda x, layer: between(layer(x)), out_axes=nnx.Carry)(x, layers)
 
@@ -252,8 +154,7 @@ def test_sharded_batches(make, kind):
     assert_holds(model, expected(BATCHES[0:3:2]))
 
 
-@pytest.mark.nnx
-def test_models_that_cannot_be_recalibrated(nnx):
+def test_models_that_cannot_be_recalibrated():
     class Custom(nnx.BatchNorm):
         pass
 
@@ -303,8 +204,7 @@ def test_pooling_is_carried_by_a_scan_in_a_jitted_step():
         jaxnorm.linen.end_pooling(model.variables)
 
 
-@pytest.mark.nnx
-def test_nnx_pooling_under_jit_and_grad_and_after_an_error(nnx):
+def test_nnx_pooling_under_jit_and_grad_and_after_an_error():
     model = Nnx(debias=True)
     model.model.train()
 
@@ -326,8 +226,7 @@ def test_linen_refuses_to_pool_flaxs_layers():
         jax.jit(lambda: Linen(flax=True).train_pooled(BATCHES))()
 
 
-@pytest.mark.nnx
-def test_pooling_reaches_views_and_cached_steps(nnx):
+def test_pooling_reaches_views_and_cached_steps():
     model = Nnx(debias=True)
     view = nnx.view(model.model, use_running_average=False)
     cached = nnx.cached_partial(nnx.jit(lambda net, x: net(x)), view)
@@ -338,18 +237,16 @@ def test_pooling_reaches_views_and_cached_steps(nnx):
     assert_holds(model, expected(BATCHES[:2]))
 
 
-@pytest.mark.nnx
-def test_nnx_rngs_of_the_call_are_copied_and_advanced(nnx):
+def test_nnx_rngs_of_the_call_are_copied_and_advanced():
     model = nnx.Sequential(nnx.Dropout(0.5), nnx.BatchNorm(1, rngs=nnx.Rngs(0)))
     rngs = nnx.Rngs(1)
-    jaxnorm.nnx.recalibrate(model, [np.ones((1, 1))] * 200, rngs=rngs)
+    jaxnorm.nnx.recalibrate(model, [np.ones((2, 1))] * 200, rngs=rngs)
     jaxnorm.nnx.drift_report(model, np.ones((2, 1)), rngs=rngs)
     assert rngs.default.count[...] == 0
     assert model.layers[1].var[0] == pytest.approx(1, abs=0.1)
 
 
-@pytest.mark.nnx
-def test_a_layer_that_is_not_reached_is_named_and_not_changed(nnx):
+def test_a_layer_that_is_not_reached_is_named_and_not_changed():
     model = Nnx()
     first = {"method": lambda net, x: net.first(x)}
     with pytest.warns(RuntimeWarning, match="old statistics: second"):
@@ -406,8 +303,7 @@ def test_linen_needs_nothing_mutable_without_an_update():
     )
 
 
-@pytest.mark.nnx
-def test_nnx_view_sets_update_stats(nnx):
+def test_nnx_view_sets_update_stats():
     layer = jaxnorm.nnx.BatchNorm(1, epsilon=0, use_running_average=True, rngs=nnx.Rngs(0))
     view = nnx.view(layer, use_running_average=False, update_stats=False)
     assert_close(view(column(9, 11)), column(-1, 1))
@@ -448,4 +344,148 @@ def test_a_renorm_layer_saved_in_format_1_loads_whole(make):
     model = make("BatchRenorm", warmup=(0, 1))
     for batch in (np.float32([[1, 2, 3], [3, 6, 9]]), np.float32([[0, 0, 0], [2, 4, 6]])):
         model.train(batch)
-    assert_trees_close(model.stats(), serialization.msgpack_restore(saved))
+    want = jax.tree.map(np.float32, serialization.msgpack_restore(saved))
+    assert_trees_close(model.stats(), want)
+
+
+def test_single_rows_leave_the_statistics(make):
+    model = make(debias=True)
+    model.train(BATCHES[1])
+    before = model.stats()
+    model.train(BATCHES[0][:1])
+    model.train(BATCHES[0], mask=column(1, 0, 0, 0))
+    model.train_pooled(BATCHES[0][:, None])
+    want = {name: state | {"skipped": state["skipped"] + 3} for name, state in before.items()}
+    chex.assert_trees_all_equal(model.stats(), want)
+
+
+def test_single_rows_cannot_recalibrate(make):
+    model = make()
+    with pytest.raises(ValueError, match=r"more than one value.*first, second"):
+        model.recalibrate(list(BATCHES[1][:, None]))
+    with pytest.warns(RuntimeWarning, match="1 of 6 batches gave some features a single value"):
+        model.recalibrate([*BATCHES, BATCHES[0][:1]])
+    assert_holds(model, expected(BATCHES))
+
+
+def test_ghost_batches_of_one_value_are_an_error(make):
+    model = make(ghost_batch_size=1)
+    with pytest.raises(ValueError, match="in a ghost batch"):
+        model.train(BATCHES[0])
+    # A sample with several values for each feature can be a ghost batch.
+    y = model.train(np.stack([BATCHES[0], BATCHES[2]]))
+    assert_trees_close(y[1], make().train(BATCHES[2]))
+
+
+@pytest.mark.torch
+def test_one_tensor_is_not_an_iterable_of_batches(make):
+    import torch
+
+    with pytest.raises(TypeError, match=r"one Tensor.*pass \[batch\]"):
+        make().recalibrate(torch.tensor(np.stack([BATCHES[0]] * 2)))
+
+
+def test_a_masked_array_is_refused(make):
+    batch = np.ma.masked_greater(BATCHES[0], 4)
+    for call in (make().report, make().train, lambda batch: make().recalibrate([batch])):
+        with pytest.raises(TypeError, match="masked array"):
+            call(batch)
+
+
+@pytest.mark.parametrize("step", ["train", "train_pooled", "recalibrate"])
+@pytest.mark.parametrize("options", [{}, {"dtype": "float64", "param_dtype": "float64"}], ids=str)
+def test_float64_statistics_resolve_a_large_offset(make, step, options):
+    x = 1.8e9 + column(10, 12, dtype=np.float64)
+    with jax.enable_x64(True):
+        model = make(size=1, momentum=0.0, **options)
+        getattr(model, step)(x if step == "train" else [x])
+        assert model.stats()["first"]["mean"].tolist() == [1.8e9 + 11]
+        assert_close(model.infer(x), np.asarray(model.train(x)))
+
+
+def test_flaxs_float64_layers_are_recalibrated_in_float64(make):
+    with jax.enable_x64(True):
+        model = make(size=1, flax=True, dtype="float64", param_dtype="float64")
+        model.recalibrate([1.8e9 + column(10, 12, dtype=np.float64)])
+        assert model.stats()["first"]["mean"].tolist() == [1.8e9 + 11]
+
+
+def test_x64_alone_widens_nothing(make):
+    with jax.enable_x64(True):
+        model = make(debias=True)
+        model.train_pooled(BATCHES[:2])
+        model.recalibrate(BATCHES[:2])
+        assert {leaf.dtype.name for leaf in jax.tree.leaves(model.stats())} == {"float32"}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_numpy_float64_needs_no_warning_with_x64_off(make):
+    assert make(debias=True).train(np.float64(BATCHES[0])).dtype == "float32"
+
+
+@pytest.mark.parametrize("flax", [False, True])
+def test_a_second_call_compiles_nothing(make, flax):
+    model = make(flax=flax)
+
+    def use(mask):
+        model.recalibrate(BATCHES[:3:2], mask=mask)
+        return model.report(BATCHES[0], mask=mask)["first"].count.tolist()
+
+    assert use(column(1, 1, 1, 0)) == [3] * 3
+    with support.no_compiling():
+        assert use(column(1, 1, 0, 0)) == [2] * 3
+
+
+def test_an_unhashable_linen_model_compiles_once():
+    model = nn.Sequential([nn.Dense(2), nn.BatchNorm(True)])
+    variables = model.init(jax.random.key(0), BATCHES[0])
+    want = jaxnorm.linen.recalibrate(model, variables, BATCHES)
+    with support.no_compiling():
+        chex.assert_trees_all_equal(jaxnorm.linen.recalibrate(model, variables, BATCHES), want)
+
+
+def test_the_report_is_in_running_order():
+    class Block(nnx.Module):
+        def __init__(self):
+            self.late, self.soon = (nnx.BatchNorm(3, rngs=nnx.Rngs(0)) for _ in range(2))
+
+        @nnx.jit
+        def __call__(self, x):
+            return self.late(self.soon(x))
+
+    class Net(nnx.Module):
+        def __init__(self):
+            self.aside, self.head, self.stem = nnx.BatchNorm(3, rngs=nnx.Rngs(0)), Block(), Block()
+
+        def __call__(self, x):
+            return self.head(self.stem(x))
+
+    report = jaxnorm.nnx.drift_report(Net(), BATCHES[0])
+    assert list(report) == ["stem/soon", "stem/late", "head/soon", "head/late", "aside"]
+
+
+@pytest.mark.parametrize("has_stem", [False, True])
+def test_layers_under_a_plain_scan_are_named(has_stem):
+    class Net(nnx.Module):
+        def __init__(self):
+            self.stem = nnx.BatchNorm(3, rngs=nnx.Rngs(0)) if has_stem else jnp.negative
+            self.stack = nnx.vmap(lambda _: nnx.BatchNorm(3, rngs=nnx.Rngs(0)))(jnp.arange(2))
+
+        def __call__(self, x):
+            return jax.lax.scan(lambda x, layer: (layer(x), None), self.stem(x), self.stack)[0]
+
+    with pytest.raises(ValueError, match=r"no statistics: stack\. Under a plain jax\.lax\.scan"):
+        jaxnorm.nnx.recalibrate(Net(), BATCHES)
+
+
+@pytest.mark.parametrize("name", ["BatchNorm", "BatchRenorm"])
+def test_a_target_network_follows_inside_a_scan(make, name):
+    model = make(name, debias=True)
+    target = model.stats()
+    model.train(BATCHES[0])
+
+    def follow(target, _):
+        return optax.incremental_update(model.stats(), target, 0.5), None
+
+    want = jax.tree.map(lambda new, old: 0.75 * new + 0.25 * old, model.stats(), target)
+    assert_trees_close(jax.lax.scan(follow, target, length=2)[0], want)

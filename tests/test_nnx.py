@@ -1,6 +1,5 @@
 """`jaxnorm.nnx.BatchNorm` against the layer that it replaces."""
 
-import sys
 from pathlib import Path
 
 import chex
@@ -8,30 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import serialization
+from flax import nnx, serialization
 
 import jaxnorm
 from jaxnorm import _oracle as oracle
 from support import assert_close, assert_trees_close, column, inputs
 
 X, _, _, RESIDUAL, _ = inputs((6, 5, 4), residual=True)
-pytestmark = pytest.mark.nnx
 
 
 @pytest.fixture
-def nnx():
-    from flax import nnx
-
-    return nnx
-
-
-@pytest.fixture
-def ours(nnx):
+def ours():
     return lambda size=4, **options: jaxnorm.nnx.BatchNorm(size, rngs=nnx.Rngs(0), **options)
 
 
 @pytest.fixture
-def pair(nnx, ours):
+def pair(ours):
     """Makes our layer and Flax's from the same arguments."""
 
     def make(size=4, **options):
@@ -48,7 +39,7 @@ def pair(nnx, ours):
     ids=str,
 )
 @pytest.mark.parametrize("mask", [None, X > 1], ids=["plain", "masked"])
-def test_it_behaves_as_flaxs(nnx, pair, options, mask):
+def test_it_behaves_as_flaxs(pair, options, mask):
     def life(layer):
         gradients = nnx.jit(nnx.grad(lambda layer: jnp.sin(layer(X, mask=mask)).sum()))(layer)
         layer.eval()
@@ -63,7 +54,7 @@ def test_it_behaves_as_flaxs(nnx, pair, options, mask):
 @pytest.mark.parametrize("x_dtype", ["bfloat16", "float32", "uint8"])
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
 @pytest.mark.parametrize("param_dtype", [jnp.float32, jnp.bfloat16])
-def test_dtypes_are_flaxs(nnx, pair, x_dtype, dtype, param_dtype):
+def test_dtypes_are_flaxs(pair, x_dtype, dtype, param_dtype):
     got, want = (
         (layer(jnp.ones((3, 4), x_dtype)), nnx.state(layer))
         for layer in pair(dtype=dtype, param_dtype=param_dtype)
@@ -71,19 +62,19 @@ def test_dtypes_are_flaxs(nnx, pair, x_dtype, dtype, param_dtype):
     chex.assert_trees_all_equal_shapes_and_dtypes(got, want)
 
 
-def test_float64_input_keeps_the_dtypes_that_a_scan_carries(nnx, ours):
+def test_float64_input_widens_the_statistics_even_in_a_scan(ours):
     with jax.enable_x64(True):
         layer, y = nnx.scan(lambda layer, x: (layer, layer(x)))(ours(debias=True), np.float64(X))
-    assert (y.dtype, layer.mean.dtype) == ("float64", "float32")
+    assert (y.dtype, layer.mean.dtype) == ("float64", "float64")
 
 
-def test_a_model_cast_to_bfloat16_returns_bfloat16(nnx, ours):
+def test_a_model_cast_to_bfloat16_returns_bfloat16(ours):
     layer = ours(use_running_average=True)
     nnx.update(layer, jax.tree.map(lambda v: v.astype(jnp.bfloat16), nnx.state(layer)))
     assert layer(X.astype(jnp.bfloat16)).dtype == jnp.bfloat16
 
 
-def test_a_users_own_weight_is_left_alone(nnx, ours):
+def test_a_users_own_weight_is_left_alone(ours):
     layer = ours()
     layer.weight = nnx.Param(jnp.full(4, 0.5))
     layer(X)
@@ -118,7 +109,7 @@ def test_several_feature_axes(ours):
     assert_close(layer.mean[...], np.float64(X).mean(0).ravel())
 
 
-def test_nnx_vmap_shares_the_statistics(nnx, pair):
+def test_nnx_vmap_shares_the_statistics(pair):
     def mapped(layer):
         y = nnx.vmap(lambda layer, x: layer(x), in_axes=(None, 0), axis_name="batch")(layer, X)
         return y, nnx.state(layer)
@@ -130,7 +121,7 @@ def test_a_batch_of_one(ours):
     np.testing.assert_array_equal(ours()(X[0, :1]), 0)
 
 
-def test_errors_leave_the_state(nnx, ours):
+def test_errors_leave_the_state(ours):
     layer = ours()
     before = nnx.to_pure_dict(nnx.state(layer))
     with pytest.raises(ValueError, match=r"num_features=4.*\(6, 5, 3\)"):
@@ -146,7 +137,7 @@ def test_errors_leave_the_state(nnx, ours):
     chex.assert_trees_all_equal(nnx.to_pure_dict(nnx.state(layer)), before)
 
 
-def test_debiasing_keeps_the_statistics_of_a_flax_checkpoint(nnx, ours, pair):
+def test_debiasing_keeps_the_statistics_of_a_flax_checkpoint(ours, pair):
     _, flax = pair()
     flax(X)
     layer = ours(debias=True)
@@ -155,7 +146,7 @@ def test_debiasing_keeps_the_statistics_of_a_flax_checkpoint(nnx, ours, pair):
     assert_trees_close((layer.mean[...], layer.var[...]), (flax.mean[...], flax.var[...]))
 
 
-def test_state_saved_in_format_1_loads_whole(nnx, ours):
+def test_state_saved_in_format_1_loads_whole(ours):
     layer = ours(2, debias=True, epsilon=0)
     saved = serialization.msgpack_restore(
         (Path(__file__).parent / "saved" / "batch_norm_v1.msgpack").read_bytes()
@@ -167,10 +158,3 @@ def test_state_saved_in_format_1_loads_whole(nnx, ours):
     assert_close(layer(x, use_running_average=True), [[-1, 0], [3, -2]])
     layer(x)
     assert_close(jnp.asarray(layer.weight[...]), [0.505, 0.7525])
-
-
-def test_a_broken_flax_nnx_is_explained(monkeypatch):
-    monkeypatch.delitem(sys.modules, "jaxnorm.nnx", raising=False)
-    monkeypatch.setitem(sys.modules, "flax.nnx.nn.dtypes", None)
-    with pytest.raises(ImportError, match=r"jax<0\.12\.2"):
-        __import__("jaxnorm.nnx")

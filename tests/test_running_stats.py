@@ -5,13 +5,15 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import serialization
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jaxnorm
 from jaxnorm import RunningStats, batch_norm
-from support import assert_close, column
+from support import assert_close, assert_trees_close, column
 
 SAVED = Path(__file__).parent / "saved"
 
@@ -148,7 +150,7 @@ def test_it_is_an_immutable_pytree():
 def test_state_saved_in_format_1_loads_whole():
     saved = (SAVED / "running_stats_v1.msgpack").read_bytes()
     stats = serialization.from_bytes(RunningStats.init(2), saved)
-    want = RunningStats(*np.float32([[10, -3], [1, 0.25], [0.5, 0.75]]), np.array(7, np.int32))
+    want = RunningStats(*np.float32([[10, -3], [1, 0.25], [0.5, 0.75]]), np.array(7, np.float32))
     chex.assert_trees_all_equal(stats, want, strict=True)
     x = np.float32([[0, 1], [2, 5]])
     chex.assert_trees_all_equal(run(stats, [x]), run(want, [x]))
@@ -163,3 +165,78 @@ def test_orbax_round_trip(tmp_path):
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "stats", RunningStats.init(3))
     chex.assert_trees_all_equal(restored, stats, strict=True)
+
+
+def scanned(stats, xs, **options):
+    def step(stats, x):
+        return batch_norm(x, stats, training=True, **options)[1], None
+
+    return jax.lax.scan(step, stats, xs)[0]
+
+
+@pytest.mark.parametrize(("x", "mask"), [([[5], [7]], [[1], [0]]), ([[5], [np.nan]], [[1], [0]])])
+def test_one_value_is_a_skipped_step(impl, x, mask):
+    _, stats = batch_norm(x, RunningStats.init(1), training=True, mask=mask, **impl)
+    chex.assert_trees_all_equal(stats, RunningStats.init(1)._replace(skipped=1))
+
+
+def test_weights_that_add_up_to_one_are_not_one_value():
+    stats = RunningStats.init(1).update(jaxnorm.moments([[9], [11]], weights=[0.5, 0.5]))
+    assert_close(jnp.concatenate([stats.mean, stats.var]), [10, 1])
+    assert RunningStats.init(1).update(jaxnorm.moments([[9]])).skipped == 1
+
+
+@pytest.mark.parametrize(
+    ("mean", "momentum", "steps"), [(1e6, 0.99, 5_000), (1e4, 0.999, 30_000), (-1e6j, 0.99, 5_000)]
+)
+def test_the_running_mean_arrives(mean, momentum, steps):
+    noise = np.random.default_rng(0).normal(size=(steps, 32, 1))
+    xs = jnp.asarray(mean + noise * mean / abs(mean))
+    stats = scanned(RunningStats(xs[0, 0] * 0, [1]), xs, momentum=momentum)
+    # Steps of one ulp towards batch means with a spread s wander by about sqrt(s * ulp).
+    ulp = np.spacing(np.float32(abs(mean)))
+    assert abs(stats.mean[0].item() - mean) <= 3 * np.sqrt(ulp / np.sqrt(32))
+
+
+def test_steady_batches_are_reached_exactly_and_momentum_one_moves_nothing():
+    xs, near = np.tile(column(9998, 10002), (3_000, 1, 1)), RunningStats([9999], [4.0001])
+    stats = scanned(near, xs, momentum=0.9999)
+    assert (stats.mean.tolist(), stats.var.tolist()) == ([10_000], [4])
+    chex.assert_trees_all_equal(scanned(near, xs, momentum=1), near)
+
+
+def test_a_step_that_would_overflow_is_skipped():
+    before = RunningStats([-3e38], [1])
+    after = run(before, [column(3e38, 3e38)])
+    chex.assert_trees_all_equal(after, before._replace(skipped=1))
+
+
+@pytest.mark.parametrize(
+    "bad", [{"momentum": 1.5}, {"momentum": -0.1}, {"epsilon": -1e-3}], ids=str
+)
+def test_a_traced_setting_out_of_range_shows(bad):
+    before = RunningStats([0], [1])
+    y, after = jax.jit(lambda bad: batch_norm(column(1, 3), before, training=True, **bad))(bad)
+    if "epsilon" in bad:
+        assert np.isnan(y).all()
+    else:
+        chex.assert_trees_all_equal(after, before._replace(skipped=1))
+
+
+def test_a_target_networks_statistics_follow_inside_a_scan():
+    target = RunningStats.init(2)
+    online = serialization.from_bytes(target, (SAVED / "running_stats_v1.msgpack").read_bytes())
+
+    def follow(target, _):
+        return optax.incremental_update(online, target, 1.0), None
+
+    for start in (target, online):
+        chex.assert_trees_all_equal(jax.lax.scan(follow, start, length=2)[0], online)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_an_exported_function_is_serialized(training):
+    step = jax.jit(lambda x, stats: batch_norm(x, stats, training=training))
+    arguments = column(9, 11), RunningStats([1], [4])
+    loaded = jax.export.deserialize(jax.export.export(step)(*arguments).serialize())
+    assert_trees_close(loaded.call(*arguments), step(*arguments))

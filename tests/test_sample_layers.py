@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxnorm
 from support import assert_trees_close
@@ -54,12 +55,10 @@ def pair(api, name, **options):
 
     if api == "linen":
         return [functools.partial(linen, library) for library in (jaxnorm.linen, nn)]
-    from flax import nnx
-
     return [functools.partial(nnx_layer, library) for library in (jaxnorm.nnx, nnx)]
 
 
-@pytest.fixture(params=["linen", pytest.param("nnx", marks=pytest.mark.nnx)])
+@pytest.fixture(params=["linen", "nnx"])
 def api(request):
     return request.param
 
@@ -104,10 +103,7 @@ def test_complex_input_and_parameters(api, name):
     assert_trees_close(*(jax.jit(results, static_argnums=0)(layer) for layer in layers))
 
 
-@pytest.mark.nnx
 def test_complex_running_statistics_serve_inference():
-    from flax import nnx
-
     layer = jaxnorm.nnx.BatchNorm(8, debias=True, rngs=nnx.Rngs(0))
     trained, inferred = layer(Z), layer(Z, use_running_average=True)
     assert (layer.mean.dtype, layer.var.dtype) == ("complex64", "float32")
@@ -138,19 +134,13 @@ def test_bad_groups(api, options, message):
         pair(api, "GroupNorm", **options)[0](X)
 
 
-@pytest.mark.nnx
 @pytest.mark.parametrize("name", list(FIVE)[1:])
 def test_another_number_of_features_is_an_error(name):
-    from flax import nnx
-
     with pytest.raises(ValueError, match=r"num_features=4, but x has shape \(3, 6, 7, 8\)"):
         getattr(jaxnorm.nnx, name)(4, **FIVE[name], rngs=nnx.Rngs(0))(X)
 
 
-@pytest.mark.nnx
 def test_convert_keeps_variables_sharing_and_results():
-    from flax import nnx
-
     class Custom(nnx.LayerNorm):
         pass
 
@@ -184,7 +174,7 @@ def test_a_float64_layer_does_not_round_integers_to_float32(kind):
     assert y.tolist() == [-1, 1]
 
 
-@pytest.mark.parametrize("api", ["linen", pytest.param("nnx", marks=pytest.mark.nnx)])
+@pytest.mark.parametrize("api", ["linen", "nnx"])
 @pytest.mark.parametrize("name", list(FIVE)[1:])
 def test_a_layer_runs_the_implementation_that_it_names(api, name, wide_impl):
     ours, _ = pair(api, name, **FIVE[name], **wide_impl)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import P
@@ -116,10 +117,7 @@ def test_the_linen_layer_counts_its_steps():
     assert_trees_close(variables["batch_stats"], stats._asdict() | {"steps": jnp.int32(4)})
 
 
-@pytest.mark.nnx
 def test_the_nnx_layer_warms_up():
-    from flax import nnx
-
     layer = jaxnorm.nnx.BatchRenorm(
         1, warmup=(2, 2), epsilon=0, momentum=1 - 1e-9, rngs=nnx.Rngs(0)
     )

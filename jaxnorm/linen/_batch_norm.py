@@ -38,6 +38,8 @@ class BatchNorm(nn.BatchNorm):
         ghost_batch_size: in training, normalize each run of this many samples on its own.
         update_stats: if False, training uses batch statistics and leaves the running ones. The
             call's argument overrides it.
+        frozen: always normalize with the running statistics, and never change them. The scale
+            and the bias still get gradients.
     """
 
     renormalizes: ClassVar[bool] = False
@@ -48,6 +50,7 @@ class BatchNorm(nn.BatchNorm):
     debias: bool = False
     ghost_batch_size: int | None = None
     update_stats: bool = True
+    frozen: bool = False
 
     @nn.compact
     def __call__(
@@ -60,7 +63,7 @@ class BatchNorm(nn.BatchNorm):
         update_stats: bool | None = None,
     ) -> Array:
         """Normalizes `x`. `residual`, of the shape of `x`, is added before the activation."""
-        training = not nn.merge_param(
+        training = not check_flag("frozen", self.frozen) and not nn.merge_param(
             "use_running_average", self.use_running_average, use_running_average
         )
         update = self.update_stats if update_stats is None else update_stats
@@ -98,7 +101,7 @@ def normalize(
     if not tracking and layer.has_variable("batch_stats", "mean"):  # it may be Flax's checkpoint
         names = [name for name in names if layer.has_variable("batch_stats", name)]
     names += ["probe"] * layer.has_variable("batch_stats", "probe")
-    state = {name: layer.variable("batch_stats", name, fresh, name, shape) for name in names}
+    state = {name: layer.variable("batch_stats", name, fresh, layer, name, shape) for name in names}
     scale, bias = parameters(layer, shape)
 
     y, changed = apply_batch_norm(
@@ -112,7 +115,6 @@ def normalize(
         mask=mask,
         residual=residual,
         synchronize=not initializing,
-        widen_to=layer.dtype or x.dtype,
     )
     if tracking or "probe" in changed:
         for name, value in changed.items():

@@ -1,5 +1,6 @@
 """Recalibration, pooling and the drift report, for all the BatchNorm layers of a Linen model."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
@@ -10,22 +11,28 @@ import jax
 from flax.core import DenyList, FrozenDict, freeze
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxnorm import _drift, _recalibration
+from jaxnorm import _drift, _probing, _recalibration
 from jaxnorm._drift import DriftReport
-from jaxnorm._layers import AS_FLAX, Pooling, Probe, State, mean_of
-from jaxnorm._recalibration import Path, Probes, as_batch, checked
+from jaxnorm._layers import AS_FLAX, Held, Pooling, Probe, State, mean_of
+from jaxnorm._probing import Path, Probes, Selection, as_batch, as_batches, checked, selected
 from jaxnorm.linen._batch_norm import normalize
 
 _FLAX_CALL = inspect.unwrap(nn.BatchNorm.__call__)
+_SHARED = ("axis", "momentum", "epsilon", "axis_name", "axis_index_groups", "dtype", "param_dtype")
 
 
 def recalibrate(
-    model: nn.Module, variables: Mapping[str, Any], batches: Iterable[Any], **options: Any
+    model: nn.Module,
+    variables: Mapping[str, Any],
+    batches: Iterable[Any],
+    *,
+    layers: Selection = None,
+    **options: Any,
 ) -> Any:
     """Returns `variables` with each BatchNorm's statistics replaced by those of all the batches.
 
     Every BatchNorm, jaxnorm's or Flax's, normalizes with batch statistics meanwhile, whatever its
-    mode. So call the model as at inference, with its dropout off.
+    mode, unless it is frozen. So call the model as at inference, with its dropout off.
 
     >>> import jax, jax.numpy as jnp, jaxnorm
     >>> model = jaxnorm.linen.BatchNorm(use_running_average=True)
@@ -39,30 +46,30 @@ def recalibrate(
         model: called as `model.apply(variables, batch, **options)`, under `jax.jit`.
         variables: with the collection "batch_stats".
         batches: any iterable of batches, of any sizes. It is read once.
+        layers: the paths of the layers to recalibrate, or of modules that hold them, such as
+            "head" or "block_0/norm". The others act as frozen ones. None is all.
         **options: for `apply`, such as `training=False`, or a `method(model, batch)` that unpacks
             the batch. Any `rngs` are folded with each batch's number.
     """
-    layers = checked(_layers(variables))
-    batches, rngs = _recalibration.as_batches(batches), options.pop("rngs", None)
-
-    @jax.jit
-    def measure(variables: Any, rngs: Any, number: int, batch: Any) -> Probes:
-        rngs = jax.tree.map(lambda key: jax.random.fold_in(key, number), rngs)
-        return _probe(model, variables, batch, rngs=rngs, **options)
-
-    measured = (measure(variables, rngs, *numbered) for numbered in enumerate(batches))
-    return _with(variables, _recalibration.recalibrated(layers, measured))
+    states, measure = _prepare(model, variables, layers, options)
+    measured = (measure(batch, number)[0] for number, batch in enumerate(as_batches(batches)))
+    return _with(variables, _recalibration.recalibrated(states, measured))
 
 
 def drift_report(
-    model: nn.Module, variables: Mapping[str, Any], batch: Any, **options: Any
+    model: nn.Module,
+    variables: Mapping[str, Any],
+    batch: Any,
+    *,
+    layers: Selection = None,
+    **options: Any,
 ) -> DriftReport:
     """Compares each BatchNorm's statistics on `batch` with its running ones.
 
     The arguments are those of `recalibrate`, for one batch.
     """
-    layers = checked(_layers(variables))
-    return _drift.report(layers, _probe(model, variables, as_batch(batch), **options))
+    states, measure = _prepare(model, variables, layers, options)
+    return _drift.report(states, _probing.in_running_order(measure, as_batch(batch), 0))
 
 
 def begin_pooling(variables: Mapping[str, Any]) -> Any:
@@ -101,12 +108,34 @@ def _with(variables: Mapping[str, Any], changes: Mapping[Path, State]) -> Any:
     return freeze(changed) if isinstance(variables, FrozenDict) else changed
 
 
-def _probe(model: nn.Module, variables: Mapping[str, Any], batch: Any, **options: Any) -> Probes:
-    probes = {path: {"probe": Probe.start(s["var"])} for path, s in _layers(variables).items()}
-    options["mutable"] = DenyList("params")
+def _prepare(
+    model: nn.Module, variables: Mapping[str, Any], layers: Selection, options: dict[str, Any]
+) -> tuple[dict[Path, State], Callable[[Any, int], tuple[Probes, None]]]:
+    """The states of the selected layers, and a function that measures a numbered batch."""
+    states = checked(_layers(variables))
+    paths = selected(states, layers)
+    measure = _probing.compiled(_measure, model, paths, options)
+    return {path: states[path] for path in paths}, functools.partial(measure, variables)
+
+
+def _measure(
+    model: nn.Module,
+    paths: list[Path],
+    options: dict[str, Any],
+    variables: Mapping[str, Any],
+    batch: Any,
+    number: int,
+) -> tuple[Probes, None]:
+    probes = {
+        path: {"probe": Probe.start(state["var"]) if path in paths else Held()}
+        for path, state in _layers(variables).items()
+    }
+    rngs = jax.tree.map(lambda key: jax.random.fold_in(key, number), options.get("rngs"))
+    options = options | {"rngs": rngs, "mutable": DenyList("params")}
     with nn.intercept_methods(_in_place_of_flax):
         _, changed = model.apply(_with(variables, probes), batch, **options)
-    return {path: state["probe"] for path, state in _layers(changed).items()}
+    states = _layers(changed)
+    return {path: states[path]["probe"] for path in paths}, None
 
 
 def _in_place_of_flax(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -115,6 +144,5 @@ def _in_place_of_flax(call: Callable[..., Any], args: Any, kwargs: Any, context:
         return call(*args, **kwargs)
     layer = context.module
     given = inspect.signature(_FLAX_CALL).bind(layer, *args, **kwargs).arguments
-    shared = ("axis", "momentum", "epsilon", "axis_name", "axis_index_groups")
-    settings = {name: getattr(layer, name) for name in shared} | AS_FLAX | {"renormalizes": False}
+    settings = {name: getattr(layer, name) for name in _SHARED} | AS_FLAX | {"renormalizes": False}
     return normalize(layer, SimpleNamespace(**settings), given["x"], True, True, given.get("mask"))

@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from jaxnorm._activations import ActivationName
 from jaxnorm._arguments import as_input, check_flag, feature_axes
-from jaxnorm._layers import apply_batch_norm, fresh, mean_of, state_names
+from jaxnorm._layers import apply_batch_norm, fresh, mean_of, ready_for_float64, state_names
+from jaxnorm._moments import at_precision
 from jaxnorm._operands import Implementation
 from jaxnorm._renorm import WARMUP, Limits
 from jaxnorm.nnx._variables import promoted, read
@@ -37,6 +38,8 @@ class BatchNorm(nnx.BatchNorm):
         ghost_batch_size: in training, normalize each run of this many samples on its own.
         update_stats: if False, training uses batch statistics and leaves the running ones. The
             call's argument overrides it.
+        frozen: always normalize with the running statistics, and never change them. The scale
+            and the bias still get gradients.
         **flax_arguments: those of `flax.nnx.BatchNorm`, such as `rngs` and `momentum`.
     """
 
@@ -44,6 +47,7 @@ class BatchNorm(nnx.BatchNorm):
     # For layers that were pickled without these attributes.
     ghost_batch_size: int | None = None
     update_stats: bool = True
+    frozen: bool = False
 
     def __init__(
         self,
@@ -56,6 +60,7 @@ class BatchNorm(nnx.BatchNorm):
         debias: bool = False,
         ghost_batch_size: int | None = None,
         update_stats: bool = True,
+        frozen: bool = False,
         **flax_arguments: Any,
     ) -> None:
         super().__init__(num_features, **flax_arguments)
@@ -66,8 +71,10 @@ class BatchNorm(nnx.BatchNorm):
         self.debias = debias
         self.ghost_batch_size = ghost_batch_size
         self.update_stats = update_stats
+        self.frozen = check_flag("frozen", frozen)
         for name in state_names(self)[2:]:
-            setattr(self, name, nnx.BatchStat(fresh(name, num_features)))
+            setattr(self, name, nnx.BatchStat(fresh(self, name, num_features)))
+        allow_float64(self)
 
     def __call__(
         self,
@@ -79,6 +86,8 @@ class BatchNorm(nnx.BatchNorm):
         update_stats: bool | None = None,
     ) -> Array:
         """Normalizes `x`. `residual`, of the shape of `x`, is added before the activation."""
+        if check_flag("frozen", self.frozen):
+            use_running_average = True
         if use_running_average is None:
             use_running_average = self.use_running_average
         if use_running_average is None:
@@ -101,7 +110,8 @@ class BatchNorm(nnx.BatchNorm):
         state = {name: getattr(self, name).get_value() for name in names}
         state = _reshaped(state, read(self, self.var, x, features).shape)
         scale, bias = (read(self, variable, x, features) for variable in (self.scale, self.bias))
-        arrays = x, mean_of(state), state["var"], scale, bias
+        mean, var = map(_as_flax_keeps_it, (mean_of(state), state["var"]))
+        arrays = x, mean, var, scale, bias
         (x, _, _, scale, bias), dtype = promoted(self, arrays, residual)
 
         y, changed = apply_batch_norm(
@@ -160,6 +170,17 @@ class BatchRenorm(BatchNorm):
         limits = Limits.of(r_max, d_max, None, warmup)
         super().__init__(num_features, debias=debias, **arguments)
         self.r_max, self.d_max, self.warmup = limits.r_max, limits.d_max, tuple(warmup)
+
+
+def allow_float64(layer: BatchNorm) -> None:
+    """Flax makes the mean and the variance in float32, whatever the layer's dtype."""
+    for variable in (layer.mean, layer.var):
+        variable.set_value(ready_for_float64(layer, variable.get_value()))
+
+
+def _as_flax_keeps_it(statistic: Array) -> Array:
+    """Flax's statistics take part in the output's dtype, but are never wider than float32."""
+    return statistic if statistic.dtype.itemsize < 4 else at_precision(statistic, "float32")
 
 
 def _reshaped(state: Any, shape: tuple[int, ...]) -> Any:

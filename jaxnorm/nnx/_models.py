@@ -1,23 +1,23 @@
-"""Conversion, recalibration, pooling and the drift report, for all the layers of an NNX model."""
+"""Conversion, freezing, recalibration, pooling and the drift report, for a whole NNX model."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-import jax
 from flax import nnx
 
-from jaxnorm import _drift, _recalibration
+from jaxnorm import _drift, _probing, _recalibration
 from jaxnorm._drift import DriftReport
 from jaxnorm._layers import AS_FLAX, Pooling, Probe, State, state_names
-from jaxnorm._recalibration import Path, Probes, as_batch
-from jaxnorm.nnx._batch_norm import BatchNorm
+from jaxnorm._probing import Path, Probes, Selection, as_batch, as_batches, name_of, selected
+from jaxnorm.nnx._batch_norm import BatchNorm, allow_float64
 from jaxnorm.nnx._sample_norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 
 Model = TypeVar("Model")
 _Method = Callable[..., Any] | str
 
+_CHANGE_ITS_BASE = "Make that its base class, in place of Flax's."
 _REPLACEMENTS: dict[type, type] = {
     nnx.BatchNorm: BatchNorm,
     nnx.GroupNorm: GroupNorm,
@@ -40,22 +40,51 @@ def convert(model: Model) -> Model:
     True
     """
     for layer in _modules(model).values():
-        if type(layer) is nnx.BatchNorm:
+        replacement = _REPLACEMENTS.get(type(layer))
+        if replacement is not None:
+            layer.__class__ = replacement
+        if replacement is BatchNorm:
             for name, value in AS_FLAX.items():
                 setattr(layer, name, value)
-        if type(layer) in _REPLACEMENTS:
-            layer.__class__ = _REPLACEMENTS[type(layer)]
+            allow_float64(layer)
     return model
 
 
+def freeze(module: Model) -> Model:
+    """Sets `frozen=True` in every BatchNorm of `module`, in place. Returns it.
+
+    They then normalize with their running statistics and never change them, whatever the mode.
+    Flax's own BatchNorm layers are converted first. `set_attributes(frozen=False)` undoes it.
+
+    >>> import jaxnorm
+    >>> from flax import nnx
+    >>> backbone = jaxnorm.nnx.freeze(nnx.BatchNorm(1, epsilon=0, rngs=nnx.Rngs(0)))
+    >>> backbone.train()
+    >>> print(backbone([[9], [11]]).ravel(), backbone.mean[...])
+    [ 9. 11.] [0.]
+    """
+    _check_none_bridged(module)
+    layers = _batch_norms(module)
+    not_flaxs = {path: layer for path, layer in layers.items() if type(layer) is not nnx.BatchNorm}
+    _check_ours(not_flaxs, _CHANGE_ITS_BASE)
+    for layer in layers.values():
+        convert(layer).frozen = True
+    return module
+
+
 def recalibrate(
-    model: Any, batches: Iterable[Any], *, method: _Method = "__call__", **options: Any
+    model: Any,
+    batches: Iterable[Any],
+    *,
+    layers: Selection = None,
+    method: _Method = "__call__",
+    **options: Any,
 ) -> None:
     """Replaces each BatchNorm's running statistics with those of all the batches, in place.
 
-    Every BatchNorm, jaxnorm's or Flax's, normalizes with batch statistics meanwhile. All else runs
-    in the mode that it has, so call `model.eval()` first to have dropout off. Nothing but the
-    statistics changes, and they change only once the last batch is through.
+    Every BatchNorm, jaxnorm's or Flax's, normalizes with batch statistics meanwhile, unless it is
+    frozen. All else runs in the mode that it has, so call `model.eval()` first to have dropout off.
+    Nothing but the statistics changes, and they change only once the last batch is through.
 
     >>> import jax.numpy as jnp, jaxnorm
     >>> from flax import nnx
@@ -68,25 +97,38 @@ def recalibrate(
     Args:
         model: called as `model(batch, **options)`, under `jax.jit`.
         batches: any iterable of batches, of any sizes. It is read once.
+        layers: the paths of the layers to recalibrate, or of modules that hold them, such as
+            "head" or "blocks/0/norm". The others act as frozen ones. None is all.
         method: the name of another method, or a function `method(model, batch, **options)`, say
             to unpack the batch.
         **options: for that call. Any `nnx.Rngs` among them are copied, like the model's own.
     """
-    layers, batches = _batch_norms(model), _recalibration.as_batches(batches)
-    states, measured = _states(layers), _probe(model, batches, method, options)
-    for path, values in _recalibration.recalibrated(states, measured).items():
-        _set(layers[path], values)
+    states, measure, first_streams = _prepare(model, layers, method, options)
+
+    def measured(streams: Any) -> Iterator[Probes]:
+        for batch in as_batches(batches):
+            probes, streams = measure(streams, batch)
+            yield probes
+
+    modules = _batch_norms(model)
+    for path, values in _recalibration.recalibrated(states, measured(first_streams)).items():
+        _set(modules[path], values)
 
 
 def drift_report(
-    model: Any, batch: Any, *, method: _Method = "__call__", **options: Any
+    model: Any,
+    batch: Any,
+    *,
+    layers: Selection = None,
+    method: _Method = "__call__",
+    **options: Any,
 ) -> DriftReport:
     """Compares each BatchNorm's statistics on `batch` with its running ones. It changes nothing.
 
     The arguments are those of `recalibrate`, for one batch.
     """
-    states = _states(_batch_norms(model))
-    return _drift.report(states, next(_probe(model, [as_batch(batch)], method, options)))
+    states, measure, streams = _prepare(model, layers, method, options)
+    return _drift.report(states, _probing.in_running_order(measure, streams, as_batch(batch)))
 
 
 @contextlib.contextmanager
@@ -104,6 +146,7 @@ def pooling(model: Any) -> Iterator[None]:
     >>> print(model.mean[...], model.var[...])
     [2.] [5.5]
     """
+    _check_none_bridged(model)
     layers = _batch_norms(model)
     _check_ours(layers, "Call jaxnorm.nnx.convert(model) first, or subclass ours.")
     before = _states(layers)
@@ -139,12 +182,22 @@ def _check_ours(layers: dict[Path, Any], advice: str) -> None:
             )
 
 
+def _check_none_bridged(model: Any) -> None:
+    for path, module in _modules(model).items():
+        if isinstance(module, nnx.bridge.ToNNX) and nnx.state(module, nnx.BatchStat):
+            raise TypeError(
+                f"The Linen module at {name_of(path)} has running statistics, which jaxnorm.nnx "
+                "cannot reach through nnx.bridge. Use jaxnorm.linen on that module, and here pass "
+                "only the NNX part of the model, or name it in `layers`."
+            )
+
+
 def _states(layers: dict[Path, Any]) -> dict[Path, State]:
     def state(layer: Any) -> State:
         names = state_names(layer) if isinstance(layer, BatchNorm) else ["mean", "var"]
         return {name: getattr(layer, name).get_value() for name in names}
 
-    return _recalibration.checked({path: state(layer) for path, layer in layers.items()})
+    return _probing.checked({path: state(layer) for path, layer in layers.items()})
 
 
 def _set(layer: Any, values: State) -> None:
@@ -152,25 +205,43 @@ def _set(layer: Any, values: State) -> None:
         getattr(layer, name).set_value(value)
 
 
-def _probe(model: Any, batches: Iterable[Any], method: _Method, options: Any) -> Iterator[Probes]:
-    """Runs a copy of the model. Under `jit`, not even a closure in it can change the original."""
+def _prepare(
+    model: Any, layers: Selection, method: _Method, options: dict[str, Any]
+) -> tuple[dict[Path, State], Callable[[Any, Any], tuple[Probes, Any]], Any]:
+    """The states of the selected layers, a function that measures a batch, and its random streams.
+
+    It runs a copy of the model. Under `jit`, not even a closure in it can change the original.
+    """
+    if layers is None:
+        _check_none_bridged(model)
+    states = _states(_batch_norms(model))
+    paths = selected(states, layers)
     rngs = {name: v for name, v in options.items() if isinstance(v, nnx.Rngs | nnx.RngStream)}
     copy, rngs = nnx.clone((model, rngs))
-    layers = _batch_norms(convert(copy))
-    _check_ours(layers, "Make that its base class, in place of Flax's.")
-    for layer in layers.values():
+    copies = _batch_norms(convert(copy))
+    _check_ours(copies, _CHANGE_ITS_BASE)
+    for path, layer in copies.items():
+        layer.frozen = layer.frozen or path not in paths
         layer.probe = nnx.BatchStat(Probe.start(layer.var[...]))
     graph, state = nnx.split((copy, rngs))
     streams, rest = nnx.split_state(state, nnx.RngState, ...)
+    others = {name: value for name, value in options.items() if name not in rngs}
+    measure = _probing.compiled(_measure, graph, paths, method, others)
+    return {path: states[path] for path in paths}, functools.partial(measure, rest), streams
 
-    @jax.jit
-    def measure(streams: Any, rest: Any, batch: Any) -> tuple[Probes, Any]:
-        copy, rngs = nnx.merge(graph, streams, rest, copy=True)
-        call = functools.partial(method, copy) if callable(method) else getattr(copy, method)
-        call(batch, **options | rngs)
-        probes = {path: layer.probe.get_value() for path, layer in _batch_norms(copy).items()}
-        return probes, nnx.state((copy, rngs), nnx.RngState)
 
-    for batch in batches:
-        probes, streams = measure(streams, rest, batch)
-        yield probes
+def _measure(
+    graph: Any,
+    paths: list[Path],
+    method: _Method,
+    options: dict[str, Any],
+    rest: Any,
+    streams: Any,
+    batch: Any,
+) -> tuple[Probes, Any]:
+    copy, rngs = nnx.merge(graph, streams, rest, copy=True)
+    call = functools.partial(method, copy) if callable(method) else getattr(copy, method)
+    call(batch, **options, **rngs)
+    layers = _batch_norms(copy)
+    probes = {path: layers[path].probe.get_value() for path in paths}
+    return probes, nnx.state((copy, rngs), nnx.RngState)
