@@ -23,10 +23,7 @@ def as_array(name: str, value: Any, *, real: bool = True) -> Any:
     """Makes an array of numbers of `value`, without moving it to a device. None stays."""
     if value is None:
         return None
-    check_unmasked(name, value)
-    value = as_numbers(name, value, real=real)
-    if isinstance(value, np.ndarray):
-        value = np.asarray(value)  # JAX refuses a masked array even if it hides nothing.
+    value = _as_plain_numbers(name, value, real=real)
     wide = isinstance(value, np.ndarray) and value.dtype in (np.int64, np.uint64)
     if wide and not jax.config.read("jax_enable_x64"):
         return value.astype(np.float32)  # JAX would first wrap them to 32 bits
@@ -34,8 +31,15 @@ def as_array(name: str, value: Any, *, real: bool = True) -> Any:
 
 
 def as_input(x: Any) -> Any:
-    """The array to normalize, which may be complex and may not be None."""
-    return as_array("x", np.asarray(x) if x is None else x, real=False)
+    """The array to normalize, which may be complex or of 64-bit integers, and may not be None."""
+    return _as_plain_numbers("x", x, real=False)
+
+
+def _as_plain_numbers(name: str, value: Any, *, real: bool) -> Any:
+    check_unmasked(name, value)
+    value = as_numbers(name, value, real=real)
+    # JAX refuses a masked array even if it hides nothing.
+    return np.asarray(value) if isinstance(value, np.ndarray) else value
 
 
 def as_numbers(name: str, value: Any, *, real: bool = True) -> Any:

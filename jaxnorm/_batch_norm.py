@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm import _arguments, _dispatch, _ghosts, _renorm
+from jaxnorm import _arguments, _dispatch, _ghosts, _integers, _renorm
 from jaxnorm._activations import ACTIVATIONS, ActivationName
 from jaxnorm._arguments import as_array, as_input, check_choice, check_flag
 from jaxnorm._moments import Moments, merge, working_dtype
@@ -182,7 +182,7 @@ def normalize_batch(
     their models that way. Given the `pooled` moments of earlier batches, it adds this one, updates
     any `stats` once from them all, and returns them too.
     """
-    x = as_input(x)
+    x, rounded = _integers.as_floats(as_input(x), dtype)
     training = check_flag("training", training)
     if not isinstance(stats, RunningStats) and (stats is not None or not training):
         raise TypeError(
@@ -223,7 +223,10 @@ def normalize_batch(
         as_array("residual", residual, real=False),
         as_array("mask", mask),
     )
-    y, updated, pooled = _run(options, x, stats, arrays, Momentum.of(momentum), limits, pooled)
+    y, updated, pooled = _run(
+        options, x, rounded, stats, arrays, Momentum.of(momentum), limits, pooled
+    )
+    _integers.check_none_erased(y, rounded)
     return y, updated if training else stats, pooled
 
 
@@ -231,6 +234,7 @@ def normalize_batch(
 def _run(
     options: _Options,
     x: Array,
+    rounded: Array | None,
     stats: RunningStats | None,
     arrays: tuple[Any, Any, Array, Any, Any],
     momentum: Momentum | None,
@@ -260,6 +264,7 @@ def _run(
     if stats is not None and (limits is not None or not options.training):
         mean, var, weight = (_arguments.per_channel(v, x, features, dtype) for v in stats[:3])
     if not options.training:
+        operands = _integers.nan_where_erased(spec, operands, rounded, var)
         return _dispatch.normalize(spec, operands, mean, var), None, pooled
 
     if (limits is not None or pooled is not None) and is_complex((x, stats)):
@@ -268,6 +273,7 @@ def _run(
             f"but x (of dtype {x.dtype}) or its statistics are complex."
         )
     spec = _dispatch.with_checked_pool(spec, operands)
+    operands = _integers.nan_where_erased(spec, operands, rounded)
 
     def train(operands: Operands) -> tuple[Array, Moments]:
         in_ghost = operands.x.shape != x.shape

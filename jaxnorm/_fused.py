@@ -17,7 +17,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnorm import _one_expression
-from jaxnorm._moments import Moments, average, from_sums, merge, rounded_average
+from jaxnorm._moments import (
+    SUM_UNIT,
+    Moments,
+    average,
+    from_sums,
+    in_plain_units,
+    merge,
+    rounded_average,
+    shrink_for,
+    unit_for,
+)
 from jaxnorm._operands import Operands, Spec
 from jaxnorm._tiles import (
     Channels,
@@ -60,7 +70,7 @@ def forward(backend: Backend, spec: Spec, operands: Operands) -> tuple[Array, Mo
     masked = tiles.mask is not None
 
     def finish(local: Moments, parameters: Parameters) -> tuple[Channels, Moments]:
-        moments = spec.pool.merge(local)
+        moments = in_plain_units(spec.pool.merge(local), parameters.epsilon)
         if masked:  # so that a channel without values gives the bias, and not x / sqrt(epsilon)
             moments = moments._replace(var=jnp.where(moments.count > 0, moments.var, jnp.inf))
         return batch_channels(spec, parameters, moments), moments
@@ -99,9 +109,9 @@ def tangent(
         for term in (moved, moved * d)
     )
     dmean = dmean if spec.centred else jnp.zeros_like(dmean)
-    by_scale, by_variance = gain_slopes(parameters, moments.var)
-    dz = (dx - dmean) * channels.gain + d * by_variance(half_dvar + depsilon / 2)
-    dz = cleared(times(dz, tiles.scale) + d * (by_scale * dscale), tiles.x, tiles.mask) + dbias
+    rstd, by_variance = gain_slopes(parameters, moments.var)
+    dz = (dx - dmean) * channels.gain + d * by_variance(half_dvar + depsilon / 2) * rstd
+    dz = cleared(times(dz, tiles.scale) + d * (rstd * dscale), tiles.x, tiles.mask) + dbias
     if changes.residual is not None:
         dz += cleared(changes.residual.astype(d.dtype), tiles.residual, tiles.mask)
     return Derivatives(chain(spec, tiles, z, dz).astype(spec.dtype), dmean, 2 * half_dvar)
@@ -137,10 +147,8 @@ def cotangent(
     def finish(totals: tuple[Array, ...], vectors: Any) -> tuple[Any, tuple[Array, ...]]:
         parameters, moments, (dmean, dvar) = vectors
         dgain, doffset = totals[0], totals[-1]
-        channels, (by_scale, by_variance) = (
-            channels_of(vectors),
-            gain_slopes(parameters, moments.var),
-        )
+        channels = channels_of(vectors)
+        rstd, by_variance = gain_slopes(parameters, moments.var)
 
         def back(then: Callable[[Array], Array], change: Array) -> Array:
             # JAX transposes the pooling, so its collectives suit shard_map, pmap and vmap alike.
@@ -152,16 +160,17 @@ def cotangent(
         level, slope = back(lambda mean: -channels.gain * mean, doffset), back(by_variance, dgain)
         if dmean is not None:
             level += back(lambda mean: mean, dmean)
-        if dvar is not None:
-            slope += back(lambda half_var: 2 * half_var, dvar)
-        own = () if parameters.scale is None else (dgain * by_scale, totals[1])
-        return (channels, level if spec.centred else None, slope), (by_variance(dgain) / 2, *own)
+        if dvar is not None:  # A channel without values has an rstd of 0.
+            slope += average(back(lambda half_var: 2 * half_var, dvar), rstd)
+        own = () if parameters.scale is None else (dgain * rstd, totals[1])
+        depsilon = by_variance(dgain) * rstd / 2
+        return (channels, level if spec.centred else None, slope, rstd), (depsilon, *own)
 
     def gradients(tiles: Tiles, vectors: Any) -> tuple[Array, ...]:
-        (x, residual, mask, gate, *_), (channels, level, slope) = tiles, vectors
+        (x, residual, mask, gate, *_), (channels, level, slope, rstd) = tiles, vectors
         d, dz = through_activation(tiles, channels)
         direct = cleared(times(dz, tiles.scale) * channels.gain, x, mask)
-        dx = (direct + counted(plus(slope * d, level), mask)).astype(x.dtype)
+        dx = (direct + counted(plus((slope * d) * rstd, level), mask)).astype(x.dtype)
         if residual is not None:
             return dx, cleared(dz, residual, mask).astype(residual.dtype)
         return (dx,) if gate is None else (dx, dz.astype(x.dtype))
@@ -196,29 +205,34 @@ def _shared_axes(values: Array) -> Axes:
 
 
 def _measure(centred: bool, masked: bool, rows: Rows, parameters: Parameters) -> Moments:
-    def values(tiles: Tiles, _: None) -> tuple[Array, ...]:
-        x = counted(tiles.x.astype(parameters.epsilon.dtype), tiles.mask)
+    """The moments of `x * unit_for(epsilon)`."""
+    unit = unit_for(parameters.epsilon).factor
+
+    def values(tiles: Tiles, factor: Array) -> tuple[Array, ...]:
+        x = counted(tiles.x.astype(factor.dtype) * factor, tiles.mask)
         x = x if centred else x * x
         return (x, counted(jnp.ones_like(x), tiles.mask)) if masked else (x,)
 
-    def deviations(tiles: Tiles, pivot: Array) -> tuple[Array, Array]:
-        d = counted(tiles.x.astype(pivot.dtype) - pivot, tiles.mask)
+    def deviations(tiles: Tiles, vectors: tuple[Array, Array]) -> tuple[Array, Array]:
+        factor, shift = vectors
+        d = counted(tiles.x.astype(factor.dtype) * factor + shift, tiles.mask)
         return d, d * d
 
     if not centred:
-        squares, *counts = rows.sum(values, None)
+        squares, *counts = rows.sum(values, unit)
         count = counts[0] if masked else jnp.full_like(squares, rows.count)
         zero = jnp.zeros_like(count)
         return Moments(count, zero, zero, average(squares, count))
-    if masked:  # a share of the rows need not hold a share of the counted values
-        total, count = rows.sum(values, None)
-        pivot = rounded_average(total, count)
+    if masked:  # A share of the rows need not hold a share of the counted values.
+        total, count = rows.sum(values, unit * SUM_UNIT)
+        pivot = rounded_average(total, count * SUM_UNIT)
     else:
         sample = rows.sample(_PIVOT_SHARE)
-        (total,) = sample.sum(values, None)
-        pivot = rounded_average(total, jnp.full_like(total, sample.count))
+        (total,) = sample.sum(values, unit * SUM_UNIT)
+        pivot = rounded_average(total, jnp.full_like(total, sample.count) * SUM_UNIT)
         count = jnp.full_like(total, rows.count)
-    return from_sums(count, pivot, *rows.sum(deviations, pivot))
+    shrink, grow = shrink_for(pivot)
+    return from_sums(count, pivot, *rows.sum(deviations, (unit * shrink, -pivot * shrink)), grow)
 
 
 def _pooled_mean(spec: Spec, moments: Moments, total: Array) -> Array:

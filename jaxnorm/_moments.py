@@ -18,6 +18,9 @@ from jaxnorm_kernels import Parts
 # var / E[d**2] falls below this only where d is the pivot's own rounding error: where the values
 # are all equal, or so nearly that their spread is a small fraction of an ulp.
 _CONSTANT_BELOW = 2.0**-16
+# Values are multiplied by this for a plain sum, which then cannot overflow.
+SUM_UNIT = 2.0**-40
+_UNIT = 2.0**-18
 
 
 class Moments(NamedTuple):
@@ -68,22 +71,82 @@ def rounded_average(total: Array, count: Array) -> Array:
     return jnp.where(jnp.abs(value) < jnp.inf, value, jnp.nan)
 
 
-def from_sums(count: Array, pivot: Array, deviations: Array, squares: Array) -> Moments:
-    """The moments of values whose distances from `pivot` have the given sum and sum of squares."""
+class Scaling(NamedTuple):
+    """A power of two, by which multiplying is exact, and its inverse."""
+
+    factor: Array
+    inverse: Array
+
+    @classmethod
+    def where(cls, condition: Array, factor: float, dtype: DTypeLike) -> "Scaling":
+        """`factor` where the condition holds, and 1 elsewhere."""
+        one = jnp.ones((), dtype)
+        return cls(jnp.where(condition, factor, one), jnp.where(condition, 1 / factor, one))
+
+
+def unit_for(epsilon: Array) -> Scaling:
+    """Values are multiplied by this while their moments are measured.
+
+    It keeps the sum of 2**32 squares finite if their mean is. The squares that it makes underflow
+    are nothing beside epsilon, unless that is tiny too, in which case the unit is 1.
+    """
+    needed = smallest_resolved(epsilon.dtype) / _UNIT**2
+    return Scaling.where(epsilon >= needed, _UNIT, epsilon.dtype)
+
+
+def in_plain_units(moments: Moments, epsilon: Array) -> Moments:
+    """Undoes `unit_for(epsilon)`. A variance that is out of the dtype's range becomes NaN."""
+    factor = unit_for(epsilon).inverse
+    var = moments.var * (factor * factor)
+    # An infinite variance would make the output 0, and a partly underflowed one too large.
+    underflowed = (var > 0) & (var + epsilon < smallest_resolved(var.dtype))
+    var = jnp.where((var < jnp.inf) & ~underflowed, var, jnp.nan)
+    return Moments(moments.count, moments.mean * factor, moments.mean_low * factor, var)
+
+
+def smallest_resolved(dtype: DTypeLike) -> float:
+    """In a mean square of at least this, the terms that underflow are less than a rounding."""
+    return float(jnp.finfo(dtype).tiny) * 2.0**20
+
+
+def shrink_for(pivot: Array) -> Scaling:
+    """Distances from `pivot` are multiplied by this, so that its rounding error can be squared.
+
+    Without it, equal values near the largest float would overflow.
+    """
+    exponent = jnp.finfo(pivot.dtype).maxexp
+    is_huge = jnp.abs(pivot) > 2.0 ** (exponent // 2 - 8)
+    return Scaling.where(is_huge, 2.0 ** (-5 * exponent // 8), pivot.dtype)
+
+
+def from_sums(
+    count: Array, pivot: Array, deviations: Array, squares: Array, grow: Array | float = 1.0
+) -> Moments:
+    """The moments of values, from the sums of `d = (value - pivot) / grow` and of `d**2`."""
     offset, square = rounded_average(deviations, count), average(squares, count)
-    mean, var = pivot + offset, square - offset * offset
+    var = square - offset * offset
     constant = var < _CONSTANT_BELOW * square
+    offset, var = offset * grow, var * grow * grow
+    mean = pivot + offset
     mean_low = offset - (mean - pivot)
     return Moments(count, mean, jnp.where(constant, 0, mean_low), jnp.where(constant, 0, var))
 
 
 def merge(parts: Parts) -> Moments:
-    """Pools rows that are moments, weighted by their counts."""
+    """Pools rows that are moments, weighted by their counts (Chan, Golub and LeVeque, 1979)."""
 
-    def deviations(part: Moments, pivot: Array) -> tuple[Array, Array]:
+    def totals(part: Moments, _: None) -> tuple[Array, Array]:
+        return part.count, (part.count * SUM_UNIT) * part.mean
+
+    def deviations(part: Moments, vectors: tuple[Array, ...]) -> tuple[Array, Array]:
+        count, pivot, shrink = vectors
+        # The share comes first in each product, so that none exceeds the pooled result.
+        share = average(part.count, count) * shrink
         d = (part.mean - pivot) + part.mean_low
-        return part.count * d, part.count * (part.var + d * d)
+        return share * d, (share * part.var) * shrink + (share * d) * (shrink * d)
 
-    count, total = parts.sum(lambda part, _: (part.count, part.count * part.mean), None)
-    pivot = rounded_average(total, count)
-    return from_sums(count, pivot, *parts.sum(deviations, pivot))
+    count, total = parts.sum(totals, None)
+    pivot = rounded_average(total, count * SUM_UNIT)
+    shrink, grow = shrink_for(pivot)
+    means = parts.sum(deviations, (count, pivot, shrink))
+    return from_sums(jnp.ones_like(count), pivot, *means, grow)._replace(count=count)

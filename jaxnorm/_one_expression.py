@@ -1,6 +1,6 @@
 """A forward pass over the last axes, in a form that XLA makes one kernel of, which reads `x` once.
 
-A slice or a select would split it, and so would a use of the moments.
+A slice or a select would split it, and so would a second use of the variance.
 """
 
 import math
@@ -8,10 +8,10 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorm._moments import Moments, from_sums
+from jaxnorm._moments import Moments, in_plain_units, smallest_resolved, unit_for
 from jaxnorm._operands import Spec
 from jaxnorm._pool import Pool
-from jaxnorm._tiles import Parameters, Tiles, make_channels, output
+from jaxnorm._tiles import Channels, Parameters, Tiles, output, times
 from jaxnorm_kernels import Backend
 
 
@@ -26,25 +26,36 @@ def suits(backend: Backend, spec: Spec, tiles: Tiles) -> bool:
 
 
 def forward(spec: Spec, tiles: Tiles, parameters: Parameters) -> tuple[Array, Moments]:
-    dtype = parameters.epsilon.dtype
-    # XLA turns a division by a constant into a product, which rounds twice, so that equal values
-    # would differ from their mean. The barrier hides the constant.
-    count = lax.optimization_barrier(jnp.asarray(spec.rows(tiles.x), dtype))
+    epsilon = parameters.epsilon
+    # XLA could move constant factors out of a square, which would then overflow.
+    count, unit = lax.optimization_barrier(
+        (jnp.asarray(spec.rows(tiles.x), epsilon.dtype), unit_for(epsilon).factor)
+    )
 
-    def mean(values: Array) -> Array:
-        return values.sum(spec.row_axes, keepdims=True) / count
+    def total(values: Array) -> Array:
+        return values.sum(spec.row_axes, keepdims=True)
 
-    d = tiles.x.astype(dtype)
+    d = tiles.x.astype(epsilon.dtype) * unit
+    pivot = rest = zero = jnp.zeros_like(total(d))
+    stretch = jnp.ones_like(count)
     if spec.centred:
         # The minimum does what the select in `rounded_average` does.
-        pivot = jnp.minimum(mean(d), jnp.finfo(dtype).max)
+        pivot = jnp.minimum(total(d) / count, jnp.finfo(d.dtype).max)
         d -= pivot
-        offset, square = mean(d), mean(d * d)
-        channels = make_channels(parameters, offset, jnp.maximum(square - offset * offset, 0), None)
-    else:
-        square = mean(d * d)
-        pivot = offset = jnp.zeros_like(square)
-        channels = make_channels(parameters, None, square, None)
-    y, *_ = output(spec, tiles._replace(x=d), channels)
-    moments = from_sums(jnp.ones_like(pivot), pivot, offset, square)
-    return y, moments._replace(count=moments.count * spec.rows(y))
+        # This is `(d - rest / count) * stretch`, without the division that a GPU only
+        # approximates. Both products are exact for equal values, which therefore give 0.
+        rest, (stretch, exponent) = total(d), jnp.frexp(count)
+        d = d * stretch - rest * jnp.ldexp(jnp.ones_like(count), -exponent)
+    var = total(d * d) / count
+    gain = times(_rsqrt_in_range(var + epsilon * (unit * stretch) ** 2), parameters.scale)
+    y, *_ = output(spec, tiles._replace(x=d), Channels(None, None, gain, parameters.bias))
+    moments = Moments(zero + count, pivot, rest / count, var / stretch**2)
+    return y, in_plain_units(moments, epsilon)
+
+
+def _rsqrt_in_range(var: Array) -> Array:
+    """As `rsqrt`, but NaN for an infinity, and infinite below `smallest_resolved`."""
+    limits = jnp.finfo(var.dtype)
+    numerator = math.ldexp(smallest_resolved(var.dtype), limits.maxexp)
+    # For any finite variance, what is subtracted is within rounding.
+    return lax.sqrt(numerator / var - float(limits.tiny)) * numerator**-0.5

@@ -20,28 +20,46 @@ def forward(spec: Spec, operands: Operands) -> tuple[Array, Moments]:
         return spec.pool.sum(jnp.where(mask, values, 0).sum(spec.row_axes, keepdims=True))
 
     count = total(jnp.ones_like(x.real))
+    share = average(jnp.ones_like(count), count)
     mean = mean_low = jnp.zeros_like(count)
     if spec.centred:
         # In three steps: roughly, then to the last bit, then the part that rounding drops.
-        mean = average(total(x), count)
-        mean = lax.stop_gradient(mean + average(total(x - mean), count))
+        mean = total(x * share)
+        mean = lax.stop_gradient(mean + total((x - mean) * share))
         mean_low = average(total(x - mean), count)
     counted = jnp.where(mask, x - mean - mean_low, 0)
-    var = average(total((counted * counted.conj()).real), count)
+    # In units of a power of two near the spread, no square or derivative leaves the dtype's range.
+    spread = lax.stop_gradient(total(jnp.abs(counted) * share) + jnp.sqrt(operands.epsilon))
+    unit = jnp.ldexp(jnp.ones_like(spread), jnp.frexp(spread)[1].clip(max=_largest_exponent(x)))
+    scaled = counted / unit
+    var = average(total((scaled * scaled.conj()).real), count)
     if operands.mask is not None:
         var = jnp.where(count > 0, var, jnp.inf)
-    y = normalize(spec, operands._replace(x=x), mean, var, mean_low)
-    return y, Moments(count, mean + mean_low, jnp.zeros_like(mean), var)
+    y = normalize(spec, operands._replace(x=x), mean, var, mean_low, unit)
+    return y, Moments(count, mean + mean_low, jnp.zeros_like(mean), var * unit * unit)
+
+
+def _largest_exponent(x: Array) -> int:
+    """Of a power of two whose inverse is still a normal number."""
+    return -jnp.finfo(x.dtype).minexp
 
 
 def normalize(
-    spec: Spec, operands: Operands, mean: Array, var: Array, mean_low: Array | float = 0.0
+    spec: Spec,
+    operands: Operands,
+    mean: Array,
+    var: Array,
+    mean_low: Array | float = 0.0,
+    unit: Array | float = 1.0,
 ) -> Array:
+    """`var` is the variance of `x / unit`."""
     x, scale, bias, epsilon, residual, mask = operands
     x = at_precision(x, epsilon.dtype)
     mask = jnp.array(True) if mask is None else mask
     centred = jnp.where(usable(x, mask), x - mean - mean_low, 0)
-    z = centred * (scale * lax.rsqrt(var + epsilon)) + bias
+    gain = scale * lax.rsqrt(var + epsilon / unit / unit)
+    # A large unit would make the gain underflow, and a small one would make padding overflow.
+    z = centred / jnp.maximum(unit, 1) * (gain / jnp.minimum(unit, 1)) + bias
     if residual is not None:
         z += at_precision(jnp.where(usable(residual, mask), residual, 0), epsilon.dtype)
     return getattr(jax.nn, spec.activation or "identity")(z).astype(spec.dtype)

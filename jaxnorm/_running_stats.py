@@ -127,6 +127,8 @@ def _update_from(
     count, mean, var = (
         field.reshape(stats.mean.shape) for field in (moments.count, moments.mean, moments.var)
     )
+    if not unbiased:  # A spread takes two values, even if their weights add up to 1 or less.
+        count = jnp.where(var > 0, jnp.maximum(count, 2), count)
     return update(stats, Moments(count, mean, jnp.zeros_like(mean), var), momentum, unbiased)
 
 
@@ -170,35 +172,34 @@ def update(
     )
     if unbiased:
         batch_var *= average(batch.count, batch.count - 1).astype(dtype)
-    # One value has no spread to track. A count of 1 or less beside a spread is a sum of weights.
-    enough = (batch.count > 1) | ((batch_var > 0) & (batch.count > 0) & (not unbiased))
-    good = enough & jnp.isfinite(batch_mean) & jnp.isfinite(batch_var)
-    good &= ~(jnp.isinf(batch_mean - mean) & jnp.isfinite(mean))  # The step would overflow.
-
     if momentum is None:
         old, new = jnp.maximum(weight, 0), jnp.ones((), dtype)
         total = old + 1
     else:
-        good &= ~jnp.isnan(momentum.old)
         share = jnp.minimum(jnp.abs(weight), 1)  # It may be a count of batches, or UNCOUNTED.
         old, new = jnp.asarray(momentum.old, dtype) * share, jnp.asarray(momentum.new, dtype)
-        total = share + new * (1 - share)  # stays exactly 1, once it is
+        total = share + new * (1 - share)  # This stays exactly 1, once it is.
+    # One value has no spread to track. A step between opposite means may overflow.
+    good = (batch.count > 1) & ~jnp.isnan(new) & jnp.isfinite(batch_var)
+    good &= jnp.isfinite(batch_mean - jnp.where(old == 0, 0, mean))
     moves = good & (total > 0)
-    rate = new / jnp.where(moves, total, 1)
-
-    def blend(running: Array, latest: Array, rate: Array) -> Array:
-        latest = jnp.where(moves, latest, running)
-        # As a step, because two rounded weights do not add up to 1 and the average would drift.
-        return jnp.where(old == 0, latest, _towards(running, latest, rate))
+    # XLA:CPU computes a quotient only once, and the rest reads only this one. If the mean and the
+    # variance each repeated the checks, it would find them costly enough to wake its threads for.
+    blends = moves & (old != 0)
+    rate = jnp.where(blends, new, moves.astype(dtype)) / jnp.where(blends, total, 1)
+    batch_mean, batch_var = (
+        jnp.where(rate > 0, batch_mean, mean),
+        jnp.where(rate > 0, batch_var, var),
+    )
 
     var_rate = rate
     if epsilon is not None:
         # The same step in terms of the variance, which then need not have epsilon taken off again.
-        before, latest = (jnp.sqrt(v + epsilon) for v in (var, jnp.where(moves, batch_var, var)))
+        before, latest = jnp.sqrt(var + epsilon), jnp.sqrt(batch_var + epsilon)
         var_rate = rate * average(2 * before + rate * (latest - before), before + latest)
     return RunningStats(
-        blend(mean, batch_mean, rate),
-        blend(var, batch_var, var_rate),
+        jnp.where(rate == 1, batch_mean, _towards(mean, batch_mean, rate)),
+        jnp.where(rate == 1, batch_var, _towards(var, batch_var, var_rate)),
         jnp.where(moves, total, weight),
         jnp.where(good.all(), stats.skipped, incremented(stats.skipped)),
     )
@@ -209,14 +210,24 @@ def incremented(counter: Array) -> Array:
     return jnp.where(counter < MOST_STEPS, counter + 1, counter)
 
 
+@jax.custom_jvp
 def _towards(running: Array, latest: Array, rate: Array) -> Array:
-    """Goes the share `rate` of the way, and at least one ulp, so that the average cannot stall."""
+    """Goes the share `rate` of the way, and at least one ulp, so that the average cannot stall.
+
+    It is a step, because two rounded weights do not add up to 1 and the average would drift.
+    """
     if jnp.iscomplexobj(running) or jnp.iscomplexobj(latest):
         parts = (_towards(part(running), part(latest), rate) for part in (jnp.real, jnp.imag))
         return lax.complex(*parts)
     distance = latest - running
-    step = rate * distance
     # This lies between half an ulp and one and a half, so adding it rounds to one.
-    least = jnp.where(rate > 0, 0.51 * jnp.finfo(running.dtype).eps * jnp.abs(running), 0)
-    shortfall = jnp.where(jnp.abs(step) < least, jnp.clip(distance, -least, least) - step, 0)
-    return running + (step + lax.stop_gradient(shortfall))
+    least = 0.51 * float(jnp.finfo(running.dtype).eps) * jnp.abs(running)
+    length = jnp.maximum(jnp.abs(rate * distance), least)
+    return running + jnp.clip(distance, -length, length)
+
+
+@_towards.defjvp
+def _towards_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """The derivative is that of the exact step."""
+    _, tangent = jax.jvp(lambda old, new, rate: old + rate * (new - old), primals, tangents)
+    return _towards(*primals), tangent

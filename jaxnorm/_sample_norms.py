@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorm import _arguments, _dispatch
+from jaxnorm import _arguments, _dispatch, _integers
 from jaxnorm._arguments import as_array, as_input, feature_axes
 from jaxnorm._moments import working_dtype
 from jaxnorm._operands import Operands, SampleImplementation, Spec
@@ -209,13 +209,18 @@ def normalize_samples(
     _arguments.check_choice("implementation", implementation, get_args(SampleImplementation))
     options = _Options(layout, pool, implementation, None if dtype is None else jnp.dtype(dtype))
     scale, bias = as_array("scale", scale, real=False), as_array("bias", bias, real=False)
-    return _run(options, x, scale, bias, _arguments.check_epsilon(epsilon), as_array("mask", mask))
+    x, rounded = _integers.as_floats(x, dtype)
+    epsilon, mask = _arguments.check_epsilon(epsilon), as_array("mask", mask)
+    y = _run(options, x, rounded, scale, bias, epsilon, mask)
+    _integers.check_none_erased(y, rounded)
+    return y
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run(
     options: _Options,
     x: Array,
+    rounded: Array | None,
     scale: Array | None,
     bias: Array | None,
     epsilon: Array,
@@ -227,7 +232,7 @@ def _run(
     operands = _arguments.make_operands(x, scale, bias, epsilon, None, mask, features, dtype)
     if groups is not None:
         (axis,) = features
-        operands = jax.tree.map(lambda array: split_axis(array, axis, groups), operands)
+        operands, rounded = jax.tree.map(lambda a: split_axis(a, axis, groups), (operands, rounded))
         reduced, features = tuple(a + (a >= axis) for a in reduced), (axis, axis + 1)
     spec = Spec(
         reduced,
@@ -245,7 +250,8 @@ def _run(
             f"over the axes {options.layout.reduced}{f' in {groups} groups' if groups else ''}, so "
             "the output would be the bias whatever x is. Is `axis` right?"
         )
-    y, _ = _dispatch.forward(*_per_channel_if_possible(spec, operands, features))
+    spec, operands = _per_channel_if_possible(spec, operands, features)
+    y, _ = _dispatch.forward(spec, _integers.nan_where_erased(spec, operands, rounded))
     return sharded_like(y.reshape(x.shape), x)
 
 

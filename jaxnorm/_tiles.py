@@ -49,9 +49,13 @@ def chain(spec: Spec, tiles: Tiles, z: Array, change: Array) -> Array:
 
 
 def gain_slopes(parameters: Parameters, var: Array) -> tuple[Array, Callable[[Array], Array]]:
-    """The gain's slope in the scale, and a product with its slope in half the variance."""
+    """`rstd`, and a function that multiplies by `-scale * rstd**2`.
+
+    `rstd` is the gain's slope in the scale, and the product of both is its slope in half the
+    variance. They are kept apart because that product underflows long before the gradient does.
+    """
     rstd = lax.rsqrt(var + parameters.epsilon)
-    return rstd, lambda change: -times(rstd, parameters.scale) * (rstd * (rstd * change))
+    return rstd, lambda change: -times(rstd, parameters.scale) * (rstd * change)
 
 
 def split(spec: Spec, operands: Operands, dy: Array | None = None) -> tuple[Tiles, Parameters]:

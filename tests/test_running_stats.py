@@ -181,7 +181,7 @@ def test_one_value_is_a_skipped_step(impl, x, mask):
 
 
 def test_weights_that_add_up_to_one_are_not_one_value():
-    stats = RunningStats.init(1).update(jaxnorm.moments([[9], [11]], weights=[0.5, 0.5]))
+    stats = RunningStats.init(1).update(jaxnorm.moments([[9], [11]], sample_weight=[0.5, 0.5]))
     assert_close(jnp.concatenate([stats.mean, stats.var]), [10, 1])
     assert RunningStats.init(1).update(jaxnorm.moments([[9]])).skipped == 1
 
