@@ -115,11 +115,12 @@ def restore(manager: Any) -> tuple[State, dict[str, Any]]:
     device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
     types = jax.tree.map(lambda t: jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=device), types)
     wanted = ocp.args.Composite(state=ocp.args.StandardRestore(types))
-    return manager.restore(latest, args=wanted).state, notes
+    return manager.restore(latest, args=wanted).state, {"depth": tiles.BYTES} | notes
 
 
 def train(args: argparse.Namespace, data: tiles.Data, seed: int, manager: Any) -> Result:
-    model, notes = Classifier(args.width), {"width": args.width, "classes": data.classes}
+    model = Classifier(args.width)
+    notes = {"width": args.width, "classes": data.classes, "depth": data.depth}
 
     def draw(number: int) -> tuple[np.ndarray, np.ndarray]:
         """The batch of each step, which is the same after resuming."""
@@ -164,11 +165,13 @@ def train(args: argparse.Namespace, data: tiles.Data, seed: int, manager: Any) -
 
 
 def predict(folder: Path, path: Path) -> tuple[str, float]:
-    image = tiles.read(path)
+    image, depth = tiles.read(path)
     with checkpoints(folder, 0) as manager:
         if manager.latest_step() is None:
             raise ValueError(f"{folder} has no checkpoint. Train first.")
         state, notes = restore(manager)
+    if depth != notes["depth"]:
+        raise ValueError(f"{path} has {depth}, but the model was trained on {notes['depth']}.")
     chance = float(probabilities(Classifier(notes["width"]), state, image[None])[0])
     name, chance = notes["classes"][chance > 0.5], max(chance, 1 - chance)
     print(f"{path}: {name} ({chance:.1%})")
@@ -188,10 +191,15 @@ def report(args: argparse.Namespace, data: tiles.Data, results: list[Result]) ->
     figure, (curve, *panels) = common.subplots(1, 3)
     common.plot_band(curve, range(1, steps + 1), losses, color=common.COLOURS[1])
     curve.set(title="Training loss: mean and range", xlabel="step", yscale="log")
-    for axes, name, examples in zip(panels, ("Training", "Test"), data[1:], strict=True):
+    for axes, (name, examples) in zip(
+        panels, {"Training": data.train, "Test": data.test}.items(), strict=True
+    ):
         rows = [[image() for image, y in examples if y == label][:2] for label in (0, 1)]
         pairs = (list(itertools.islice(itertools.cycle(row), 2)) for row in rows)
-        axes.imshow(np.vstack([np.hstack(pair) for pair in pairs]))
+        picture = np.vstack([np.hstack(pair) for pair in pairs])
+        axes.imshow(
+            picture if data.depth == tiles.BYTES else jaxnorm.min_max(picture, axis=(0, 1, 2))
+        )
         axes.set(title=f"{name} images", xticks=[])
         axes.set_yticks([tiles.SIDE / 2, 3 * tiles.SIDE / 2], data.classes)
     common.save(figure, args.out, "image_classifier")

@@ -232,7 +232,8 @@ def _measure(centred: bool, masked: bool, rows: Rows, parameters: Parameters) ->
         pivot = rounded_average(total, jnp.full_like(total, sample.count) * SUM_UNIT)
         count = jnp.full_like(total, rows.count)
     shrink, grow = shrink_for(pivot)
-    return from_sums(count, pivot, *rows.sum(deviations, (unit * shrink, -pivot * shrink)), grow)
+    total, squares = rows.sum(deviations, (unit * shrink, -pivot * shrink))
+    return from_sums(count, pivot, total, squares, grow)
 
 
 def _pooled_mean(spec: Spec, moments: Moments, total: Array) -> Array:

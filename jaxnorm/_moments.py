@@ -148,5 +148,5 @@ def merge(parts: Parts) -> Moments:
     count, total = parts.sum(totals, None)
     pivot = rounded_average(total, count * SUM_UNIT)
     shrink, grow = shrink_for(pivot)
-    means = parts.sum(deviations, (count, pivot, shrink))
-    return from_sums(jnp.ones_like(count), pivot, *means, grow)._replace(count=count)
+    offset, square = parts.sum(deviations, (count, pivot, shrink))
+    return from_sums(jnp.ones_like(count), pivot, offset, square, grow)._replace(count=count)

@@ -1,6 +1,8 @@
 """The programs in examples/, each in its quick form."""
 
 import shutil
+import struct
+import zlib
 from pathlib import Path
 
 import jax
@@ -114,11 +116,71 @@ def test_the_classifier_learns_resumes_and_predicts(quick, folder, tmp_path):
         image_classifier.predict(tmp_path / "none", folder / "dark" / "0.png")
 
 
-@pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK", "I;16"])
-def test_any_kind_of_image_is_read(mode, tmp_path):
-    grey = Image.new(mode, (30, 20), 0x6666) if mode == "I;16" else Image.new("L", (30, 20), 0x66)
-    grey.convert(mode).save(tmp_path / "image.tif")
-    np.testing.assert_array_equal(tiles.read(tmp_path / "image.tif"), np.full((256, 256, 3), 0x66))
+RAMP = np.tile(np.arange(256), (256, 1))
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK"])
+def test_any_kind_of_8_bit_image_is_read(mode, tmp_path):
+    Image.new("L", (30, 20), 0x66).convert(mode).save(tmp_path / "image.tif")
+    pixels, _ = tiles.read(tmp_path / "image.tif")
+    np.testing.assert_array_equal(pixels, np.full((256, 256, 3), 0x66))
+
+
+@pytest.mark.parametrize(
+    ("name", "levels"),
+    [
+        ("bytes.png", np.uint16(RAMP)),
+        ("12-bit.png", np.uint16(16 * RAMP)),
+        ("16-bit.pgm", np.uint16(257 * RAMP)),
+        ("signed.tif", np.int32(1000 * RAMP - 5000)),
+        ("float.tif", np.float32(RAMP / 255)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_deep_images_keep_their_levels(name, levels, tmp_path):
+    Image.fromarray(levels).save(tmp_path / name)
+    np.testing.assert_array_equal(tiles.read(tmp_path / name).pixels, np.dstack([levels] * 3))
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA"])
+def test_ink_on_a_transparent_page(mode, tmp_path):
+    Image.fromarray(np.uint8(np.dstack([0 * RAMP, RAMP]))).convert(mode).save(tmp_path / "ink.png")
+    np.testing.assert_array_equal(tiles.read(tmp_path / "ink.png").pixels[..., 0], 255 - RAMP)
+
+
+def deep_colour_png():
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header = b"IHDR" + struct.pack(">2I5B", 1, 1, 16, 2, 0, 0, 0)
+    parts = header, b"IDAT" + zlib.compress(bytes(range(7))), b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, parts))
+
+
+def test_images_that_would_be_misread_are_named(tmp_path):
+    (tmp_path / "colour.png").write_bytes(deep_colour_png())
+    (tmp_path / "colour.ppm").write_bytes(b"P6 1 1 65535 " + bytes(range(6)))
+    Image.fromarray(np.float32([[1, np.nan]])).save(tmp_path / "gaps.tif")
+    Image.fromarray(np.uint8([[[255, 0], [255, 255]]])).save(tmp_path / "white.png")
+    reasons = {"colour": "several bands", "gaps": "NaN", "white": "white on transparent"}
+    for path in tmp_path.iterdir():
+        with pytest.raises(ValueError, match=f"{path.name}: it .*{reasons[path.stem]}"):
+            tiles.read(path)
+
+
+def test_a_folder_is_on_one_scale(quick, folder, tmp_path):
+    deep = tmp_path / "deep"
+    for label, name in enumerate(["dark", "light"]):
+        (deep / name).mkdir(parents=True)
+        for number in range(5):
+            Image.fromarray(np.uint16(RAMP + 3000 * label)).save(deep / name / f"{number}.png")
+    assert [image().max() for image, _ in tiles.from_folder(deep).test] == [255, 3255]
+    quick(image_classifier, "--data", deep, "--checkpoints", tmp_path / "run", "--steps", 1)
+    with pytest.raises(ValueError, match=r"0\.png has 8-bit levels, but the model was trained"):
+        image_classifier.predict(tmp_path / "run", folder / "dark" / "0.png")
+    shutil.copy(deep / "dark" / "0.png", folder / "light" / "odd.png")
+    with pytest.raises(ValueError, match=r"one scale.*odd\.png has integers of more than 8 bits"):
+        tiles.from_folder(folder)
 
 
 def test_bad_folders_are_explained(folder):

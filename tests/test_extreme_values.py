@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import jaxnorm
 import support
 from jaxnorm import RunningStats, batch_norm
-from support import assert_close
+from support import assert_close, column
 
 pytestmark = pytest.mark.core
 NOISE = np.random.default_rng(0).normal(size=(4096, 4))
