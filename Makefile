@@ -1,13 +1,15 @@
 # Each target builds its own environment on first use.
 PYTHON ?= python3
 VENV ?= .venv
-# The newest JAX on which all of Flax imports, with CUDA if there is an NVIDIA GPU.
-JAX ?= jax$(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),[cuda13])<0.12.2
+# What a plain install gives, with CUDA if there is an NVIDIA GPU.
+JAX ?= jax$(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),[cuda13])
+# More packages or pins, such as WITH=torch for the comparisons with PyTorch.
+WITH ?=
 ARGS ?=
 NAME = feature_scaling
 comma := ,
 
-.PHONY: demo example test lint docs bench clean FORCE
+.PHONY: demo example check test lint docs bench clean FORCE
 
 demo: $(VENV)/demo/ready
 	$(VENV)/demo/bin/python examples/digits.py $(ARGS)
@@ -16,13 +18,16 @@ demo: $(VENV)/demo/ready
 example: $(VENV)/demo/ready
 	$(VENV)/demo/bin/python examples/$(NAME).py $(ARGS)
 
-# To add PyTorch as a peer: $(VENV)/bench/bin/pip install torch
 bench: $(VENV)/bench/ready
 	$(VENV)/bench/bin/python -m bench $(ARGS)
 
 # Two workers, which take GPU memory only as they need it.
 test: $(VENV)/test/ready
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(VENV)/test/bin/python -m pytest -q -n 2 $(ARGS)
+
+# The quick check before a commit.
+check: lint
+	$(MAKE) --no-print-directory test ARGS='-m core $(ARGS)'
 
 lint: $(VENV)/test/ready
 	$(VENV)/test/bin/ruff check .
@@ -37,7 +42,7 @@ clean:
 
 define install
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/pip install --quiet --no-compile '$(JAX)' -e '.[$(1)]'
+	$(@D)/bin/pip install --quiet --no-compile '$(JAX)' $(WITH) -e '.[$(1)]'
 endef
 
 $(VENV)/demo/ready $(VENV)/bench/ready: $(VENV)/%/ready: pyproject.toml $(VENV)/choices
@@ -52,7 +57,7 @@ $(VENV)/test/ready: pyproject.toml $(VENV)/choices
 	$(@D)/bin/pip install --quiet "jax-cuda13-plugin==$$version; $$where" "nvidia-cuda-nvcc; $$where"
 	touch $@
 
-# Changes only when PYTHON or JAX does, so that the environments are rebuilt then.
+# Changes only when PYTHON, JAX or WITH does, so that the environments are rebuilt then.
 $(VENV)/choices: FORCE
 	@mkdir -p $(@D)
-	@echo '$(PYTHON) $(JAX)' | cmp -s - $@ || echo '$(PYTHON) $(JAX)' > $@
+	@echo '$(PYTHON) $(JAX) $(WITH)' | cmp -s - $@ || echo '$(PYTHON) $(JAX) $(WITH)' > $@
