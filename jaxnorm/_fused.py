@@ -22,7 +22,6 @@ from jaxnorm._moments import (
     Moments,
     average,
     from_sums,
-    in_plain_units,
     merge,
     rounded_average,
     shrink_for,
@@ -70,7 +69,7 @@ def forward(backend: Backend, spec: Spec, operands: Operands) -> tuple[Array, Mo
     masked = tiles.mask is not None
 
     def finish(local: Moments, parameters: Parameters) -> tuple[Channels, Moments]:
-        moments = in_plain_units(spec.pool.merge(local), parameters.epsilon)
+        moments = spec.pool.merge(local, parameters.epsilon)
         if masked:  # so that a channel without values gives the bias, and not x / sqrt(epsilon)
             moments = moments._replace(var=jnp.where(moments.count > 0, moments.var, jnp.inf))
         return batch_channels(spec, parameters, moments), moments

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorm._moments import Moments, merge
+from jaxnorm._moments import Moments, in_plain_units, merge
 from jaxnorm_kernels import Axes
 from jaxnorm_kernels.whole_array import AllRows, merge_gathered
 
@@ -36,9 +36,11 @@ class Pool:
             total = lax.psum(total, self.names)
         return self._spread(total, value)
 
-    def merge(self, local: Moments) -> Moments:
-        """Pools each member's moments, in one collective."""
+    def merge(self, local: Moments, epsilon: Array) -> Moments:
+        """Pools each member's moments, which are in `unit_for(epsilon)`, in one collective."""
         pooled = merge(AllRows(local, self.axes)) if self.axes else local
+        # After the collective, a device's own epsilon would type the result as not replicated.
+        pooled = in_plain_units(pooled, epsilon)
         if self.names:
             pooled = merge_gathered(merge, self.gather, pooled)
         return Moments(*(self._spread(field, local.mean) for field in pooled))

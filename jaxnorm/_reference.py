@@ -29,7 +29,7 @@ def forward(spec: Spec, operands: Operands) -> tuple[Array, Moments]:
         mean_low = average(total(x - mean), count)
     counted = jnp.where(mask, x - mean - mean_low, 0)
     # In units of a power of two near the spread, no square or derivative leaves the dtype's range.
-    spread = lax.stop_gradient(total(jnp.abs(counted) * share) + jnp.sqrt(operands.epsilon))
+    spread = lax.stop_gradient(total((jnp.abs(counted) + jnp.sqrt(operands.epsilon)) * share))
     unit = jnp.ldexp(jnp.ones_like(spread), jnp.frexp(spread)[1].clip(max=_largest_exponent(x)))
     scaled = counted / unit
     var = average(total((scaled * scaled.conj()).real), count)

@@ -39,14 +39,18 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Interpreting takes seconds for each test, so by default the TPU kernel gets a sample."""
+    """Interpreting takes seconds for each test, so the TPU kernel gets a sample by default.
+
+    In the core, the GPU kernels get the same sample.
+    """
     everything = config.getoption("all_tpu") or jax.default_backend() == "tpu"
+    sampled = ["mosaic_tpu", "mosaic_gpu"] if config.option.markexpr == "core" else ["mosaic_tpu"]
 
     def is_left_out(item):
         callspec, sample = getattr(item, "callspec", None), item.get_closest_marker("sampled")
-        if callspec is None or callspec.params.get("impl") != "mosaic_tpu":
+        if callspec is None or callspec.params.get("impl") not in sampled:
             return False
-        if re.search(r"\bfloat16", callspec.id):  # refused, as test_mosaic_tpu.py shows
+        if re.search(r"\bfloat16", callspec.id):  # A TPU refuses it, as test_mosaic_tpu.py shows.
             return True
         return not (everything or (sample and any(p in callspec.id for p in sample.args or [""])))
 

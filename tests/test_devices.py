@@ -47,6 +47,7 @@ def collectives(compiled):
 
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.sampled("True")
+@pytest.mark.core
 def test_shard_map_equals_one_device(mesh_impl, check_vma):
     options = {"activation": "relu", "check_vma": check_vma}
     function = synchronized(support.mesh(), MASK, **options, **mesh_impl)
@@ -54,6 +55,7 @@ def test_shard_map_equals_one_device(mesh_impl, check_vma):
     assert_steps_close(got, oracle.step(*ARRAYS, mask=MASK, activation="relu"))
 
 
+@pytest.mark.core
 def test_two_axis_names_without_jit(wide_impl):
     function = synchronized(support.mesh(shape=(2, 2)), None, names=("data", "model"), **wide_impl)
     y, stats = function(*ARRAYS[:4])
@@ -188,6 +190,7 @@ def test_sharded_jit_does_not_move_x(wide_impl, kinds, spec, mask):
 
 @pytest.mark.parametrize("devices", [1, 4])
 @pytest.mark.parametrize("spec", [ROWS, P(None, "data")], ids=str)
+@pytest.mark.core
 def test_an_explicit_mesh_keeps_the_implementation(mesh_impl, devices, spec):
     plain = inputs((12, 200, 3))
     sharding = jax.NamedSharding(support.mesh("Explicit", shape=(devices,)), spec)
@@ -235,6 +238,7 @@ def test_statistics_keep_their_sharding_so_that_scan_can_carry_them():
     assert_close(y, oracle.step(*ARRAYS).y)
 
 
+@pytest.mark.core
 def test_named_vmap_over_an_explicitly_sharded_axis():
     example = functools.partial(train, axis_name="batch")
     function = jax.vmap(example, (0, None, None, 0), (0, None), axis_name="batch")

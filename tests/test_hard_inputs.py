@@ -13,6 +13,8 @@ from jaxnorm import RunningStats, batch_norm
 from jaxnorm_kernels.gpu_config import GpuConfig
 from support import assert_close, assert_matches_oracle, column, inputs
 
+pytestmark = pytest.mark.core
+
 
 def standard(x, epsilon=1e-5):
     x = np.asarray(x, np.float64)

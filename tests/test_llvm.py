@@ -280,7 +280,7 @@ print("cached", any(event.endswith("cache_hits") for event in events))
 if not (folder / "saved").exists():
     (folder / "saved").write_bytes(pickle.dumps(serialize_executable.serialize(compiled)))
 y = np.asarray(compiled(x))
-assert (np.asarray(load()(x)) == y).all()
+np.testing.assert_array_equal(load()(x), y)
 print(hashlib.sha256(y.tobytes()).hexdigest())
 """
 

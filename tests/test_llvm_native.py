@@ -136,6 +136,7 @@ def header_struct(name):
 
 
 @pytest.mark.parametrize("name", [n for n, v in vars(xla_ffi).items() if hasattr(v, "_fields_")])
+@pytest.mark.core
 def test_the_structs_are_those_of_jaxlibs_header(name):
     ours, theirs = getattr(xla_ffi, name), header_struct(f"XLA_FFI_{name}")
     for field, _ in ours._fields_:
@@ -146,6 +147,7 @@ def test_the_structs_are_those_of_jaxlibs_header(name):
         assert ctypes.sizeof(ours) == ctypes.sizeof(theirs)
 
 
+@pytest.mark.core
 def test_the_constants_are_those_of_jaxlibs_header():
     declared = {
         name.upper().replace("DATATYPE", "DATA_TYPE"): int(value)

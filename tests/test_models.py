@@ -424,6 +424,7 @@ def test_numpy_float64_needs_no_warning_with_x64_off(make):
 
 
 @pytest.mark.parametrize("flax", [False, True])
+@pytest.mark.core
 def test_a_second_call_compiles_nothing(make, flax):
     model = make(flax=flax)
 
@@ -444,6 +445,7 @@ def test_an_unhashable_linen_model_compiles_once():
         chex.assert_trees_all_equal(jaxnorm.linen.recalibrate(model, variables, BATCHES), want)
 
 
+@pytest.mark.core
 def test_the_report_is_in_running_order():
     class Block(nnx.Module):
         def __init__(self):

@@ -117,6 +117,7 @@ def test_a_row_mask_costs_one_launch_of_its_own_size(compile_step, shape, dtype,
     assert max(compiled.xla_launches) == shape[0]
 
 
+@pytest.mark.core
 def test_folded_rows_are_not_copied(compile_step):
     compiled = compile_step((64, 56, 56, 3), "bfloat16", "tanh")
     assert compiled.kernels == 4

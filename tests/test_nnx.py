@@ -39,6 +39,7 @@ def pair(ours):
     ids=str,
 )
 @pytest.mark.parametrize("mask", [None, X > 1], ids=["plain", "masked"])
+@pytest.mark.core
 def test_it_behaves_as_flaxs(pair, options, mask):
     def life(layer):
         gradients = nnx.jit(nnx.grad(lambda layer: jnp.sin(layer(X, mask=mask)).sum()))(layer)
@@ -62,6 +63,7 @@ def test_dtypes_are_flaxs(pair, x_dtype, dtype, param_dtype):
     chex.assert_trees_all_equal_shapes_and_dtypes(got, want)
 
 
+@pytest.mark.core
 def test_float64_input_widens_the_statistics_even_in_a_scan(ours):
     with jax.enable_x64(True):
         layer, y = nnx.scan(lambda layer, x: (layer, layer(x)))(ours(debias=True), np.float64(X))

@@ -12,6 +12,8 @@ from jaxnorm import _backends
 from jaxnorm import _oracle as oracle
 from support import assert_close, assert_matches_oracle, inputs, train
 
+pytestmark = pytest.mark.core
+
 LAYOUTS = [
     ((4, 8, 8, 64), -1, "bfloat16"),
     ((333, 128), -1, "float32"),

@@ -235,6 +235,7 @@ def test_a_target_networks_statistics_follow_inside_a_scan():
 
 
 @pytest.mark.parametrize("training", [False, True])
+@pytest.mark.core
 def test_an_exported_function_is_serialized(training):
     step = jax.jit(lambda x, stats: batch_norm(x, stats, training=training))
     arguments = column(9, 11), RunningStats([1], [4])

@@ -114,7 +114,7 @@ def test_the_linen_layer_counts_its_steps():
             x, stats, training=True, momentum=0.5, step=count, warmup=(1, 3)
         )
         assert_trees_close(y, want)
-    assert_trees_close(variables["batch_stats"], stats._asdict() | {"steps": jnp.int32(4)})
+    assert_trees_close(variables["batch_stats"], stats._asdict() | {"steps": jnp.float32(4)})
 
 
 def test_the_nnx_layer_warms_up():

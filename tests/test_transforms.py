@@ -13,6 +13,8 @@ import support
 from jaxnorm import _oracle as oracle
 from support import assert_close, assert_trees_close, inputs, train
 
+pytestmark = pytest.mark.core
+
 ARGS = inputs((8, 3, 4), residual=True)[:4]
 DIRECTIONS = inputs((8, 3, 4), residual=True, seed=1)[:4]
 MASK = np.random.default_rng(0).random((8, 3, 1)) < 0.8

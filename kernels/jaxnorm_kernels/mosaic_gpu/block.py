@@ -184,7 +184,8 @@ def _broadcast(vector: Array, axis: int, tiling: Tiling) -> Array:
 
 
 def _load(ref: Any, layout: Any) -> Array:
-    return plgpu.load(ref, layout=layout, optimized=False)
+    # Python 3.11's JAX, which cannot run the kernels, has another signature.
+    return plgpu.load(ref, layout=layout, optimized=False)  # type: ignore[call-arg, unused-ignore]
 
 
 def _store(ref: Any, value: Array) -> None:

@@ -103,7 +103,7 @@ def _launch(body: Callable[..., None], job: Job, extra: Any, types: Any) -> Any:
         grid_names=("block",),
         kernel_name=body.__name__,
         compiler_params=plgpu.CompilerParams(lowering_semantics=semantics),
-        interpret=plgpu.InterpretGPUParams(detect_races=one_device) if job.interpret else None,
+        interpret=plgpu.InterpretGPUParams(detect_races=one_device) if job.interpret else None,  # type: ignore[attr-defined, unused-ignore]
     )(*inputs)
     # Under shard_map, plgpu.kernel types its results as equal on all devices.
     varying = tuple(jax.typeof(inputs[0]).manual_axis_type.varying)
