@@ -100,7 +100,7 @@ def in_plain_units(moments: Moments, epsilon: Array) -> Moments:
     var = moments.var * (factor * factor)
     # An infinite variance would make the output 0, and a partly underflowed one too large.
     underflowed = (var > 0) & (var + epsilon < smallest_resolved(var.dtype))
-    var = jnp.where((var < jnp.inf) & ~underflowed, var, jnp.nan)
+    var = jnp.where(underflowed | (var == jnp.inf), jnp.nan, var)
     return Moments(moments.count, moments.mean * factor, moments.mean_low * factor, var)
 
 

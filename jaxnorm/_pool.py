@@ -40,10 +40,8 @@ class Pool:
         """Pools each member's moments, which are in `unit_for(epsilon)`, in one collective."""
         pooled = merge(AllRows(local, self.axes)) if self.axes else local
         # After the collective, a device's own epsilon would type the result as not replicated.
-        pooled = in_plain_units(pooled, epsilon)
-        if self.names:
-            pooled = merge_gathered(merge, self.gather, pooled)
-        return Moments(*(self._spread(field, local.mean) for field in pooled))
+        pooled = in_plain_units(Moments(*(self._spread(f, local.mean) for f in pooled)), epsilon)
+        return merge_gathered(merge, self.gather, pooled) if self.names else pooled
 
     def gather(self, value: Array) -> Array:
         """Stacks the value of each member on the named axes."""

@@ -95,6 +95,7 @@ def _launch(body: Callable[..., None], job: Job, extra: Any, types: Any) -> Any:
     # Every layout is given, and Lane skips their inference, which is most of the compile time.
     # But it cannot store a vector of one element.
     semantics = plgpu.LoweringSemantics["Lane" if grid.tiling.columns > 1 else "Warpgroup"]
+    interpreter = plgpu.InterpretGPUParams  # type: ignore[attr-defined, unused-ignore]
     results = plgpu.kernel(
         kernel,
         out_type=tuple(outputs),
@@ -103,7 +104,7 @@ def _launch(body: Callable[..., None], job: Job, extra: Any, types: Any) -> Any:
         grid_names=("block",),
         kernel_name=body.__name__,
         compiler_params=plgpu.CompilerParams(lowering_semantics=semantics),
-        interpret=plgpu.InterpretGPUParams(detect_races=one_device) if job.interpret else None,  # type: ignore[attr-defined, unused-ignore]
+        interpret=interpreter(detect_races=one_device) if job.interpret else None,
     )(*inputs)
     # Under shard_map, plgpu.kernel types its results as equal on all devices.
     varying = tuple(jax.typeof(inputs[0]).manual_axis_type.varying)
