@@ -95,7 +95,7 @@ def _sample_function(case: Case, options: dict[str, Any], inputs: Arrays) -> tup
     function = getattr(jaxnorm, f"{case.norm}_norm")
     options = options | ({"num_groups": case.groups} if case.norm == "group" else {})
     arrays = (inputs[name] for name in ("x", *case.parameters))
-    return function(*arrays, mask=inputs.get("mask"), **options), {}
+    return _finish(case, function(*arrays, mask=inputs.get("mask"), **options), inputs), {}
 
 
 def _construct(case: Case, ours: bool, library: Any, options: dict[str, Any]) -> Any:
@@ -114,7 +114,11 @@ def _construct(case: Case, ours: bool, library: Any, options: dict[str, Any]) ->
 def _call(case: Case, ours: bool, module: Any, inputs: Arrays) -> Array:
     if ours and case.norm == "batch":
         return module(inputs["x"], mask=inputs.get("mask"), residual=inputs.get("residual"))
-    y = module(inputs["x"], mask=inputs.get("mask"))
+    return _finish(case, module(inputs["x"], mask=inputs.get("mask")), inputs)
+
+
+def _finish(case: Case, y: Array, inputs: Arrays) -> Array:
+    """Adds the residual and the ReLU after a layer that does not fuse them."""
     if case.form == "add_relu":
         y += inputs["residual"]
     return y if case.form == "plain" else nn.relu(y)
@@ -136,7 +140,7 @@ def _linen(case: Case, ours: bool, options: dict[str, Any]) -> _Layer:
 
 
 def _nnx(case: Case, ours: bool, options: dict[str, Any]) -> _Layer:
-    from flax import nnx  # late, because it does not import on every JAX
+    from flax import nnx  # It is slow to import, and few cases need it.
 
     options = options | {"num_features": case.channels, "rngs": nnx.Rngs(0)}
     graph, _ = nnx.split(_construct(case, ours, jaxnorm.nnx if ours else nnx, options))

@@ -27,10 +27,7 @@ def suits(backend: Backend, spec: Spec, tiles: Tiles) -> bool:
 
 def forward(spec: Spec, tiles: Tiles, parameters: Parameters) -> tuple[Array, Moments]:
     epsilon = parameters.epsilon
-    # XLA could move constant factors out of a square, which would then overflow.
-    count, unit = lax.optimization_barrier(
-        (jnp.asarray(spec.rows(tiles.x), epsilon.dtype), unit_for(epsilon).factor)
-    )
+    count, unit = jnp.asarray(spec.rows(tiles.x), epsilon.dtype), unit_for(epsilon).factor
 
     def total(values: Array) -> Array:
         return values.sum(spec.row_axes, keepdims=True)

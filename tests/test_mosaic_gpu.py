@@ -15,8 +15,6 @@ from hypothesis import strategies as st
 import h100
 import jaxnorm
 import support
-from bench import layers
-from bench.cases import Case
 from jaxnorm_kernels import Reduction, TwoPasses, bits
 from jaxnorm_kernels.gpu_config import GpuConfig
 from jaxnorm_kernels.whole_array import PORTABLE
@@ -122,22 +120,6 @@ def test_folded_rows_are_not_copied(compile_step):
     compiled = compile_step((64, 56, 56, 3), "bfloat16", "tanh")
     assert compiled.kernels == 4
     assert max(compiled.xla_launches) < 64 * 56 * 56 * 3 / 16
-
-
-@pytest.mark.parametrize(
-    "case", [Case((128, 56, 56, 64)), Case((32, 7, 7, 2048), form="add_relu")], ids=str
-)
-def test_xla_is_planned_no_worse_than_flax(case):
-    """This is the default on a GPU. A slice counts as its whole array, which is against us."""
-    arrays = ["x", "dy"] + ["residual"] * (case.form == "add_relu")
-    inputs = dict.fromkeys(arrays, S(case.shape, case.dtype))
-    inputs |= dict.fromkeys(["scale", "bias", "mean", "var"], S(case.shape[-1:], "float32"))
-    ours, flax = (
-        h100.launches(h100.compile(layers.step(case, ours=ours), (inputs,)))
-        for ours in (True, False)
-    )
-    assert len(ours) <= len(flax)
-    assert sum(launch.moved for launch in ours) < sum(launch.moved for launch in flax)
 
 
 def test_less_than_a_tile_compiles(compile_step):

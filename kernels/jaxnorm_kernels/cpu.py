@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from jaxnorm_kernels import Axes, TileFunction
 from jaxnorm_kernels.matrix import Matrix
-from jaxnorm_kernels.whole_array import WholeArray, in_pairs
+from jaxnorm_kernels.whole_array import WholeArray, in_pairs, regroup
 
 # Rows in a block, best first. A step takes about 1.1 times as long with 4, and 1.5 times with 16.
 _BLOCK_ROWS = (8, 7, 9, 6, 5, 4)
@@ -42,7 +42,7 @@ class Cpu(WholeArray):
         if len(last) < 2:
             return fn(tiles, _computed_once(vectors))
         groups = [*([axis] for axis in range(last.start)), last]
-        tiles, vectors = jax.tree.map(lambda a: _regroup(a, shape, groups), (tiles, vectors))
+        tiles, vectors = jax.tree.map(lambda a: regroup(a, shape, groups), (tiles, vectors))
         return tuple(result.reshape(shape) for result in fn(tiles, _computed_once(vectors)))
 
     def sum_rows(
@@ -54,7 +54,7 @@ class Cpu(WholeArray):
         widths = {math.prod(tile.shape[a] for a in groups[2]) for tile in jax.tree.leaves(tiles)}
         if 0 in shape or not row_axes or len(widths - {1}) > 1:
             return super().sum_rows(fn, tiles, vectors, row_axes)
-        tiles, vectors = jax.tree.map(lambda a: _regroup(a, shape, groups), (tiles, vectors))
+        tiles, vectors = jax.tree.map(lambda a: regroup(a, shape, groups), (tiles, vectors))
         _, rows, _, run = jax.tree.leaves(tiles)[0].shape
         if rows < min(_BLOCK_ROWS):
             tiles = jax.tree.map(functools.partial(_runs_as_rows, rows, run), tiles)
@@ -75,14 +75,6 @@ def _slab_axes(rank: int, row_axes: Axes) -> list[Sequence[int]]:
     rows = [axis for axis in row_axes if axis < max(channels, default=rank)]
     samples = range(rows[0] if rows else 0)
     return [samples, rows, channels[len(samples) :], row_axes[len(rows) :]]
-
-
-def _regroup(array: Array, shape: tuple[int, ...], groups: Sequence[Sequence[int]]) -> Array:
-    """One axis for each group of axes of `shape`, of size 1 if `array` is equal along them all."""
-    varying = {a for group in groups if any(array.shape[a] != 1 for a in group) for a in group}
-    sizes = [size if axis in varying else 1 for axis, size in enumerate(shape)]
-    moved = jnp.broadcast_to(array, sizes).transpose([axis for group in groups for axis in group])
-    return moved.reshape([math.prod(sizes[axis] for axis in group) for group in groups])
 
 
 def _runs_as_rows(rows: int, run: int, slabs: Array) -> Array:

@@ -53,6 +53,14 @@ def in_pairs(add_up: Callable[[Array], Array], terms: Sequence[Array]) -> tuple[
     return (*halves, *map(add_up, terms[len(halves) :]))
 
 
+def regroup(array: Array, shape: tuple[int, ...], groups: Sequence[Sequence[int]]) -> Array:
+    """One axis for each group of axes of `shape`, of size 1 if `array` is equal along them all."""
+    varying = {a for group in groups if any(array.shape[a] != 1 for a in group) for a in group}
+    sizes = [size if axis in varying else 1 for axis, size in enumerate(shape)]
+    moved = jnp.broadcast_to(array, sizes).transpose([axis for group in groups for axis in group])
+    return moved.reshape([math.prod(sizes[axis] for axis in group) for group in groups])
+
+
 def merge_stacked(merge: Callable[[Parts], Any], summaries: Any) -> Any:
     """One summary from several, which are stacked on a first axis."""
     return jax.tree.map(lambda field: field[0], merge(AllRows(summaries, (0,))))

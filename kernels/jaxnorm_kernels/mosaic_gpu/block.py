@@ -14,7 +14,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxnorm_kernels import Rows, TileFunction
 from jaxnorm_kernels.bits import ROWS_PER_BYTE, Bits, are_bits
+from jaxnorm_kernels.mosaic_gpu.memory import Memory, store
 from jaxnorm_kernels.mosaic_gpu.tiling import Grid, Tiling
+
+# It holds each array's tiles, as they are in memory.
+_Chunk = list[list[Array]]
+# ptxas may put a prefetch anywhere in its loop, so one chunk ahead could be just ahead of the load.
+_CHUNKS_AHEAD = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +29,7 @@ class Strip:
 
     tiling: Tiling
     columns: Any
+    memory: Memory
     tile_scratch: Any
     vector_scratch: Any
 
@@ -34,24 +41,22 @@ class Strip:
         """From a vector, or from one value for all channels."""
         if ref.shape == (1,):
             return self._laid_out(jnp.full(self.tiling.columns, ref[0]))
-        return _load(ref.at[self.columns], self.tiling.narrow.layout.reduce(0))
+        return self.memory.read(ref.at[self.columns], self.tiling.narrow.layout.reduce(0))
 
     def store(self, ref: Any, vector: Array) -> None:
-        _store(ref.at[self.columns], self._laid_out(vector))
+        store(ref.at[self.columns], self._laid_out(vector))
 
     def total(self, tile: Array, tiling: Tiling) -> Array:
         """The sum over a tile's rows."""
         if tiling != tiling.narrow:
-            _store(self.tile_scratch, tile)
-            tile = _load(self.tile_scratch, tiling.narrow.layout)
+            tile = self.memory.exchange(tile, self.tile_scratch, tiling.narrow.layout)
         return tile.sum(0)
 
     def spread(self, vector: Array, tiling: Tiling) -> Array:
         """A tile with `vector` in each row."""
         vector = self._laid_out(vector)
         if tiling != tiling.narrow:
-            _store(self.vector_scratch, vector)
-            vector = _load(self.vector_scratch, tiling.layout.reduce(0))
+            vector = self.memory.exchange(vector, self.vector_scratch, tiling.layout.reduce(0))
         return _broadcast(vector, 1, tiling)
 
     def _laid_out(self, vector: Array) -> Array:
@@ -85,13 +90,13 @@ class BlockRows:
 
     def sum(self, fn: TileFunction, vectors: Any) -> tuple[Array, ...]:
         grid, tiling = self.grid, self.grid.tiling
+        primed = self._prime(backwards=False)
         vectors = self._spread(vectors)
 
-        def add_chunk(step: Array, totals: Sequence[Array]) -> list[Array]:
-            start = self._start(step)
-            terms = [fn(tiles, vectors) for tiles in self._load_chunk(start)]
+        def add_chunk(step: Array, chunk: list[Any], totals: Sequence[Array]) -> list[Array]:
+            terms = [fn(tiles, vectors) for tiles in chunk]
             if grid.rows % grid.chunk:
-                repeated = (self.first + step) * grid.chunk - start
+                repeated = (self.first + step) * grid.chunk - self._start(step)
                 terms = [self._only_new(t, i, repeated) for i, t in enumerate(terms)]
             return [
                 total + functools.reduce(operator.add, term)
@@ -100,28 +105,67 @@ class BlockRows:
 
         zero = plgpu.layout_cast(jnp.zeros(tiling.shape, jnp.float32), tiling.layout)
         tiles = jax.tree.map(self._tile_type, self.refs, is_leaf=are_bits)
-        totals = _loop(self.steps, add_chunk, [zero] * len(jax.eval_shape(fn, tiles, vectors)))
+        zeros = [zero] * len(jax.eval_shape(fn, tiles, vectors))
+        totals = self._loop(add_chunk, zeros, primed, backwards=False)
         return tuple(self.strip.total(total, tiling) for total in totals)
 
-    def map(self, fn: TileFunction, vectors: Any, outputs: Sequence[Any]) -> None:
-        vectors = self._spread(vectors)
+    def map(self, fn: TileFunction, prepare: Callable[[], Any], outputs: Sequence[Any]) -> None:
+        """Writes `fn(tiles, prepare())`. The first rows are on their way while `prepare` runs."""
+        primed = self._prime(backwards=True)
+        vectors = self._spread(prepare())
 
-        def map_chunk(step: Array, _: None) -> None:
-            # Backwards, because the rows that the first pass read last are still in the cache.
-            start = self._start(self.steps - 1 - step)
-            # All loads come first, because Mosaic puts barriers around each store.
-            flags = []
-            for index, tiles in enumerate(self._load_chunk(start)):
+        def map_chunk(step: Array, chunk: list[Any], _: None) -> None:
+            start, flags = self._start(step), []
+            for index, tiles in enumerate(chunk):
                 for output, result in zip(outputs, fn(tiles, vectors), strict=True):
                     if are_bits(output):
                         flags.append(jnp.where(result, jnp.int32(1 << index), jnp.int32(0)))
                     else:
-                        _store(self._window(output, start, index), result)
+                        store(self._window(output, start, index), result)
             for output in filter(are_bits, outputs):
                 byte = functools.reduce(operator.or_, flags).astype(jnp.uint8)
-                _store(self._bits_window(output, start), byte)
+                store(self._bits_window(output, start), byte)
+            if self.grid.rows % self.grid.chunk:  # Other threads write the overlap again.
+                self.strip.memory.barrier()
 
-        _loop(self.steps, map_chunk, None)
+        # It goes backwards, because the rows that the first pass read last are still in the cache.
+        self._loop(map_chunk, None, primed, backwards=True)
+
+    def _prime(self, *, backwards: bool) -> _Chunk | None:
+        """Starts to fetch the first chunks. Returns the first, if it goes to registers."""
+        memory = self.strip.memory
+        if self.grid.prefetch == "registers":
+            return self._for_windows(memory.read, self._step(0, backwards))
+        if self.grid.prefetch == "cache":
+            for number in range(_CHUNKS_AHEAD):
+                self._for_windows(memory.prefetch, self._step(number, backwards))
+        return None
+
+    def _loop(self, body: Callable[..., Any], carry: Any, primed: Any, *, backwards: bool) -> Any:
+        """Runs `body(step, tiles, carry)` for each chunk, while later ones are being fetched."""
+        memory, prefetch = self.strip.memory, self.grid.prefetch
+
+        def iteration(number: Array, state: Any) -> Any:
+            (loaded, carry), following = state, None
+            step = self._step(number, backwards)
+            chunk = loaded or self._for_windows(memory.read, step)
+            if prefetch == "cache":
+                self._for_windows(memory.prefetch, self._step(number + _CHUNKS_AHEAD, backwards))
+            elif prefetch == "registers":
+                following = lax.cond(
+                    number + 1 < self.steps,
+                    lambda: self._for_windows(memory.read, self._step(number + 1, backwards)),
+                    lambda: loaded,
+                )
+            return following, body(step, self._as_tiles(chunk), carry)
+
+        return lax.fori_loop(jnp.int32(0), jnp.int32(self.steps), iteration, (primed, carry))[1]
+
+    def _step(self, number: Any, backwards: bool) -> Array:
+        """The chunk that comes after `number` others. Past the end, it is the final one."""
+        last = jnp.int32(self.steps - 1)
+        number = jnp.minimum(jnp.int32(number), last)
+        return last - number if backwards else number
 
     def _spread(self, vectors: Any) -> Any:
         return jax.tree.map(lambda vector: self.strip.spread(vector, self.grid.tiling), vectors)
@@ -140,22 +184,31 @@ class BlockRows:
         new = row < grid.rows if grid.rows < grid.chunk else row >= repeated
         return tuple(jnp.where(new, term, 0.0) for term in terms)
 
-    def _load_chunk(self, start: Array) -> list[Any]:
-        tiling = self.grid.tiling
+    def _for_windows(self, access: Callable[[Any, Any], Any], step: Any) -> list[list[Any]]:
+        """Calls `access(window, layout)` on each array's parts of a chunk."""
+        layout, start = self.grid.tiling.layout, self._start(step)
 
-        def load(ref: Any) -> list[Array]:
+        def of_array(ref: Any) -> list[Any]:
             if are_bits(ref):
-                byte = _load(self._bits_window(ref, start), tiling.layout).astype(jnp.int32)
+                return [access(self._bits_window(ref, start), layout)]
+            own = layout.reduce(1) if len(ref.shape) == 1 else layout
+            return [access(self._window(ref, start, i), own) for i in range(self.grid.unroll)]
+
+        return list(map(of_array, jax.tree.leaves(self.refs, is_leaf=are_bits)))
+
+    def _as_tiles(self, loaded: _Chunk) -> list[Any]:
+        """A pytree of tiles for each part of a loaded chunk, with masks and bits as booleans."""
+
+        def decode(ref: Any, values: list[Array]) -> list[Array]:
+            if are_bits(ref):
+                byte = values[0].astype(jnp.int32)
                 return [byte & (1 << index) != 0 for index in range(ROWS_PER_BYTE)]
-            windows = [self._window(ref, start, index) for index in range(self.grid.unroll)]
             if len(ref.shape) == 1:
-                rows = [_load(window, tiling.layout.reduce(1)) for window in windows]
-                return [_broadcast(row, 0, tiling) != 0 for row in rows]
-            tiles = [_load(window, tiling.layout) for window in windows]
-            return [tile != 0 for tile in tiles] if ref.dtype == jnp.int8 else tiles
+                values = [_broadcast(row, 0, self.grid.tiling) for row in values]
+            return [tile != 0 for tile in values] if ref.dtype == jnp.int8 else values
 
         refs, tree = jax.tree.flatten(self.refs, is_leaf=are_bits)
-        return [jax.tree.unflatten(tree, tiles) for tiles in zip(*map(load, refs), strict=True)]
+        return [tree.unflatten(tiles) for tiles in zip(*map(decode, refs, loaded), strict=True)]
 
     def _tile_type(self, ref: Any) -> jax.ShapeDtypeStruct:
         dtype = jnp.bool_ if are_bits(ref) or ref.dtype == jnp.int8 else ref.dtype
@@ -175,21 +228,5 @@ class BlockRows:
         return pl.ds(lax.div(jnp.int32(start), jnp.int32(ROWS_PER_BYTE)), self.grid.tiling.rows)
 
 
-def _loop(steps: int | Array, body: Callable[[Array, Any], Any], carry: Any) -> Any:
-    return lax.fori_loop(jnp.int32(0), jnp.int32(steps), body, carry)
-
-
 def _broadcast(vector: Array, axis: int, tiling: Tiling) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, tiling.shape, (axis,)), tiling.layout)
-
-
-def _load(ref: Any, layout: Any) -> Array:
-    # Python 3.11's JAX, which cannot run the kernels, has another signature.
-    return plgpu.load(ref, layout=layout, optimized=False)  # type: ignore[call-arg, unused-ignore]
-
-
-def _store(ref: Any, value: Array) -> None:
-    if hasattr(plgpu, "store"):  # JAX 0.12 refuses a plain assignment with this layout
-        plgpu.store(ref, value, optimized=False)
-    else:
-        ref[...] = value

@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxnorm_kernels import Reduction, TileFunction, TwoPasses
 from jaxnorm_kernels.mosaic_gpu.block import BlockRows, Strip
+from jaxnorm_kernels.mosaic_gpu.memory import Memory
 from jaxnorm_kernels.mosaic_gpu.tiling import Grid
 
 
@@ -47,7 +48,7 @@ def summarize(job: Job, reduction: Reduction, summary: Any) -> Any:
 
 def map_rows(job: Job, fn: TileFunction, types: Any) -> Any:
     def jaxnorm_map(block: _Block, _: None, outputs: Any) -> None:
-        block.rows.map(fn, block.vectors, outputs)
+        block.rows.map(fn, lambda: block.vectors, outputs)
 
     return _launch(jaxnorm_map, job, None, types)
 
@@ -56,18 +57,22 @@ def finish_and_map(job: Job, passes: TwoPasses, summaries: Any, types: Any) -> A
     """The outputs and the per-channel results. Without `summaries`, there must be one range."""
 
     def jaxnorm_finish_and_map(block: _Block, summaries: Any, outputs: Any) -> None:
+        tiles, results = outputs
+        block.rows.map(passes.output, lambda: finish(block, summaries, results), tiles)
+
+    def finish(block: _Block, summaries: Any, outputs: Any) -> Any:
         if summaries is None:
             summary = block.summary(passes.reduction)
-        else:  # every block does this for itself, which is cheaper than a launch that does it once
+        else:  # Every block does this for itself. With few ranges, that costs less than a launch.
             parts = BlockRows.of_range(job.grid.summaries, block.strip, summaries, 0)
             summary = passes.reduction.merge(parts)
         finished, results = passes.finish(summary, block.vectors)
 
         @pl.when(block.range == 0)
         def _() -> None:
-            jax.tree.map(block.strip.store, outputs[1], results)
+            jax.tree.map(block.strip.store, outputs, results)
 
-        block.rows.map(passes.output, finished, outputs[0])
+        return finished
 
     return _launch(jaxnorm_finish_and_map, job, summaries, types)
 
@@ -76,6 +81,10 @@ def _launch(body: Callable[..., None], job: Job, extra: Any, types: Any) -> Any:
     grid = job.grid
     inputs, input_tree = jax.tree.flatten((job.tiles, job.vectors, extra))
     outputs, output_tree = jax.tree.flatten(types)
+    # Every layout is given, and Lane skips their inference, which is most of the compile time.
+    # But it cannot store a vector of one element.
+    semantics = "Lane" if grid.tiling.columns > 1 else "Warpgroup"
+    memory = Memory(native=semantics == "Lane" and not job.interpret)
 
     def kernel(*refs: Any) -> None:
         end = len(inputs) + len(outputs)
@@ -84,7 +93,7 @@ def _launch(body: Callable[..., None], job: Job, extra: Any, types: Any) -> Any:
         index = lax.axis_index("block")
         range_ = lax.div(index, jnp.int32(grid.strips))
         columns = pl.ds((index - range_ * grid.strips) * grid.tiling.columns, grid.tiling.columns)
-        strip = Strip(grid.tiling, columns, *refs[end:])
+        strip = Strip(grid.tiling, columns, memory, *refs[end:])
         rows = BlockRows.of_range(grid, strip, tiles, range_)
         block = _Block(range_, strip, rows, jax.tree.map(strip.load, vectors))
         body(block, extra, jax.tree.unflatten(output_tree, refs[len(inputs) : end]))
@@ -92,9 +101,6 @@ def _launch(body: Callable[..., None], job: Job, extra: Any, types: Any) -> Any:
     # The interpreter resets the clocks of all devices when one ends a block, so with several
     # devices it reports blocks as racing with themselves.
     one_device = jax.sharding.get_abstract_mesh().size <= 1
-    # Every layout is given, and Lane skips their inference, which is most of the compile time.
-    # But it cannot store a vector of one element.
-    semantics = plgpu.LoweringSemantics["Lane" if grid.tiling.columns > 1 else "Warpgroup"]
     interpreter = plgpu.InterpretGPUParams  # type: ignore[attr-defined, unused-ignore]
     results = plgpu.kernel(
         kernel,
@@ -103,7 +109,10 @@ def _launch(body: Callable[..., None], job: Job, extra: Any, types: Any) -> Any:
         grid=(grid.ranges * grid.strips,),
         grid_names=("block",),
         kernel_name=body.__name__,
-        compiler_params=plgpu.CompilerParams(lowering_semantics=semantics),
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics[semantics],
+            unsafe_no_auto_barriers=memory.native,
+        ),
         interpret=interpreter(detect_races=one_device) if job.interpret else None,
     )(*inputs)
     # Under shard_map, plgpu.kernel types its results as equal on all devices.

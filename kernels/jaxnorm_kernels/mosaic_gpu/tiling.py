@@ -10,7 +10,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxnorm_kernels.bits import ROWS_PER_BYTE
-from jaxnorm_kernels.gpu_config import ACCESS_BYTES, THREADS, GpuConfig
+from jaxnorm_kernels.gpu_config import ACCESS_BYTES, THREADS, GpuConfig, Prefetch
 
 _WARPS = 4
 # The most additions into one accumulator, which bounds the rounding error.
@@ -59,6 +59,7 @@ class Grid(NamedTuple):
     ranges: int
     interleaved: bool = False
     """Tile `i` of a chunk has its rows `i`, `i + 8`, ..., so a thread holds whole bytes of bits."""
+    prefetch: Prefetch = None
 
     @classmethod
     def choose(cls, config: GpuConfig, shape: tuple[int, int], itemsize: int, bits: bool) -> Self:
@@ -72,7 +73,9 @@ class Grid(NamedTuple):
         # Each range gets a whole chunk, so that the ragged end overlaps only its own block's.
         chunks = max(rows // (unroll * tiling.rows), 1)
         ranges = max(min(config.ranges, chunks), pl.cdiv(chunks, _MOST_STEPS))
-        return cls(tiling, unroll, rows, pl.cdiv(width, tiling.columns), ranges, bits)
+        # With bits, a chunk has eight tiles of each array, and a second one would not fit.
+        prefetch = "cache" if bits and config.prefetch else config.prefetch
+        return cls(tiling, unroll, rows, pl.cdiv(width, tiling.columns), ranges, bits, prefetch)
 
     @property
     def chunk(self) -> int:
