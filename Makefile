@@ -9,7 +9,7 @@ ARGS ?=
 NAME = feature_scaling
 comma := ,
 
-.PHONY: demo example check test lint docs bench clean FORCE
+.PHONY: demo example check test lint docs bench gpu-check clean FORCE
 
 demo: $(VENV)/demo/ready
 	$(VENV)/demo/bin/python examples/digits.py $(ARGS)
@@ -20,6 +20,12 @@ example: $(VENV)/demo/ready
 
 bench: $(VENV)/bench/ready
 	$(VENV)/bench/bin/python -m bench $(ARGS)
+
+# Runs on the Python that is there, and installs nothing. For instance: make gpu-check OUT=my-run
+gpu-check:
+	$(if $(OUT),,$(error Name a folder for the results, as in: make gpu-check OUT=my-run))
+	PYTHONPATH='$(CURDIR):$(CURDIR)/kernels'$${PYTHONPATH:+:$$PYTHONPATH} \
+	  $(PYTHON) -m bench.gpu_check --out '$(OUT)' $(ARGS)
 
 # Two workers, which take GPU memory only as they need it.
 test: $(VENV)/test/ready

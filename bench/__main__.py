@@ -5,7 +5,6 @@ import math
 import os
 import re
 import shlex
-import subprocess
 import sys
 from pathlib import Path
 
@@ -18,7 +17,6 @@ from bench.race import PEERS, has_torch, race
 from bench.report import Report
 
 RESULTS = Path(__file__).parent / "results"
-PARITY_CHECK = [sys.executable, "-m", "jaxnorm"]
 
 
 def main(argv: list[str]) -> int:
@@ -26,13 +24,9 @@ def main(argv: list[str]) -> int:
     args = arguments.parse(argv)
     # The rest is for the imports before and the plot after.
     deadline = Deadline(args.deadline or math.inf).share(0.96)
-    if args.gpu_run:
-        _check_parity(deadline)
-
-    on_gpu = jax.default_backend() == "gpu"
-    if args.tune and not on_gpu:
+    if args.tune and jax.default_backend() != "gpu":
         sys.exit(f"--tune needs an NVIDIA GPU, but JAX runs on {jax.default_backend()}.")
-    names = args.implementations or ["default"] + ["mosaic_gpu"] * (args.gpu_run and on_gpu)
+    names = args.implementations or ["default"]
     implementations = dict(
         ("jaxnorm", None) if name == "default" else (f"jaxnorm:{name}", name) for name in names
     )
@@ -49,10 +43,8 @@ def main(argv: list[str]) -> int:
     plan = _plan(args)
     with deadline.enforced(finish):
         if args.tune:
-            tune.sweep([case for _, case in plan], report, deadline, quick=False)
+            tune.sweep([case for _, case in plan], report, deadline)
             return finish(complete=len({result.case for _, result in report.rows}) == len(plan))
-        if args.gpu_run and on_gpu:
-            tune.sweep(suites.TUNED_FIRST, report, deadline.share(0.35), quick=True)
         for suite, case in deadline.within(plan):
             of_scaler = suite == "scalers"
             report.add(
@@ -61,18 +53,7 @@ def main(argv: list[str]) -> int:
     return finish(complete=len(report.compared()) == len(plan))
 
 
-def _check_parity(deadline: Deadline) -> None:
-    try:
-        status = subprocess.run(PARITY_CHECK, timeout=deadline.left()).returncode
-    except subprocess.TimeoutExpired:
-        sys.exit("The parity check did not end before the deadline, so nothing was timed.")
-    if status:
-        sys.exit("The parity check failed, so nothing was timed.")
-
-
 def _plan(args: argparse.Namespace) -> list[tuple[str, Case]]:
-    if args.gpu_run:
-        return suites.by_value(machine.on_cpu())
     options = ("dtypes", "forms", "modes", "batches", "shapes", "norms")
     chosen = {option: getattr(args, option) for option in options if getattr(args, option)}
     return [(args.suite, case) for case in suites.cases(args.suite, machine.on_cpu(), **chosen)]
@@ -80,7 +61,7 @@ def _plan(args: argparse.Namespace) -> list[tuple[str, Case]]:
 
 def _default_path(args: argparse.Namespace) -> Path:
     device = re.sub(r"\W+", "-", jax.devices()[0].device_kind.lower())
-    suite = "gpu-run" if args.gpu_run else "custom" if args.shapes else args.suite
+    suite = "custom" if args.shapes else args.suite
     suite += "-default-allocator" if args.default_allocator else ""
     return RESULTS / f"{device}-jax{jax.__version__}-{'tune' if args.tune else suite}.json"
 

@@ -12,11 +12,8 @@ from bench.race import PEERS, TORCH
 from bench.suites import SUITES
 from jaxnorm._operands import Implementation
 
-_GPU_RUN_SECONDS = 480
-
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    """It starts no device, so that the parity check can have the GPU first."""
     parser = argparse.ArgumentParser(
         prog="python -m bench",
         description="Times jaxnorm beside its peers, on JAX's default device.",
@@ -51,11 +48,6 @@ def parse(argv: list[str]) -> argparse.Namespace:
         help="let malloc return memory to the system, so that the times include page faults",
     )
     add("--deadline", type=_positive, metavar="SECONDS", help="stop after about this long")
-    add(
-        "--gpu-run",
-        action="store_true",
-        help=f"check parity, tune, and time the most telling cases, in {_GPU_RUN_SECONDS} seconds",
-    )
     add("--tune", action="store_true", help="search the GPU kernels' tile sizes for these cases")
     add("--json", type=Path, help="default: in bench/results/. The plot goes beside it")
     args = parser.parse_args(argv)
@@ -65,11 +57,6 @@ def parse(argv: list[str]) -> argparse.Namespace:
             if getattr(args, option):
                 parser.error(f"--{option} does not apply to {what}")
 
-    if args.gpu_run:
-        refuse(
-            "--gpu-run", "suite", "shapes", "batches", "dtypes", "forms", "modes", "tune", "norms"
-        )
-        args.deadline = args.deadline or _GPU_RUN_SECONDS
     if args.tune:  # the table is for unmasked training steps with the channels last
         refuse("--tune", "suite", "norms", "modes", "masked", "peers", "implementations")
         if args.axis is not None:

@@ -15,6 +15,8 @@ from bench.timing import Runner
 
 # These would compile a step in a loop differently from a step on its own.
 _LOOP_PASSES = "while-loop-invariant-code-motion,small-while-loop-hoisting"
+# The buffers that loops write their results to, by type. Rivals share them, to save memory.
+Spent = dict[str, Any]
 
 
 def eager(step: Step, sets: list[Arrays]) -> Runner:
@@ -22,7 +24,14 @@ def eager(step: Step, sets: list[Arrays]) -> Runner:
     return Runner(lambda: step(sets[0]), lambda: jax.block_until_ready(step(next(turns))))
 
 
-def jitted(step: Step, sets: list[Arrays], laps: int, *, with_dispatch: bool = False) -> Runner:
+def jitted(
+    step: Step,
+    sets: list[Arrays],
+    laps: int,
+    *,
+    spent: Spent | None = None,
+    with_dispatch: bool = False,
+) -> Runner:
     """One step for each call, or with `laps`, that many rounds of all the sets."""
     jax.clear_caches()  # no rival may profit from what another has traced
     step = jax.jit(step)
@@ -33,7 +42,7 @@ def jitted(step: Step, sets: list[Arrays], laps: int, *, with_dispatch: bool = F
     peak_bytes = memory and memory.temp_size_in_bytes + memory.output_size_in_bytes
 
     if laps:
-        runner = _looped(step, sets, laps, compiled.out_info)
+        runner = _looped(step, sets, laps, compiled.out_info, {} if spent is None else spent)
     elif with_dispatch:
         runner = eager(step, sets)
     else:
@@ -64,19 +73,26 @@ def loop(step: Step, laps: int) -> Any:
     return jax.jit(run, donate_argnums=1, compiler_options={"xla_disable_hlo_passes": _LOOP_PASSES})
 
 
-def _looped(step: Step, sets: list[Arrays], laps: int, result_types: Arrays) -> Runner:
-    blanks = [jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype), result_types) for _ in sets]
-    state = jnp.zeros((), int), blanks
-    compiled = loop(step, laps).lower(sets, state).compile()
+def _looped(
+    step: Step, sets: list[Arrays], laps: int, result_types: Arrays, spent: Spent
+) -> Runner:
+    def blanks() -> Any:
+        zeros = [jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype), result_types) for _ in sets]
+        return jnp.zeros((), int), zeros
 
-    def run() -> list[Arrays]:
-        nonlocal state
-        state = compiled(sets, state)
-        return jax.block_until_ready(state)[1]
+    key = str(jax.eval_shape(blanks))
+    spent[key] = spent.get(key) or blanks()
+    compiled = loop(step, laps).lower(sets, spent[key]).compile()
 
-    return Runner(
-        lambda: run()[0], run, _idle((0, len(sets) * [result_types]), sets), steps=laps * len(sets)
-    )
+    def run() -> None:
+        spent[key] = jax.block_until_ready(compiled(sets, spent[key]))
+
+    def values() -> Arrays:
+        # In another rival's buffers, a result that is never written could pass the check.
+        return compiled(sets, blanks())[1][0]
+
+    idle = _idle((0, len(sets) * [result_types]), sets)
+    return Runner(values, run, idle, steps=laps * len(sets))
 
 
 def _idle(results: Any, inputs: Any) -> Callable[[], object]:

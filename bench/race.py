@@ -3,7 +3,7 @@
 import functools
 import gc
 import importlib.util
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -35,11 +35,15 @@ class Result(NamedTuple):
 
 
 def race(
-    case: Case, implementations: Mapping[str, Any], peers: Collection[str] = ("flax", "copy")
+    case: Case,
+    implementations: Mapping[str, Any],
+    peers: Collection[str] = ("flax", "copy"),
+    before_timing: Callable[[], None] = lambda: None,
 ) -> Result:
     """Races named values of `implementation`, and those of `peers` that can do the same work.
 
-    Values are checked against the first rival that runs, and peers go first.
+    A dictionary in the place of such a value holds `interpret` too. Values are checked against the
+    first rival that runs, and peers go first.
     """
     if clashes := set(implementations) & set(PEERS):
         raise ValueError(f"{sorted(clashes)} name peers, so they cannot name implementations.")
@@ -52,20 +56,26 @@ def race(
     else:
         sets, make = layer_inputs(case, how.sets), layers.step
 
+    spent: jax_runner.Spent = {}
+
     def prepare(name: str) -> Runner:
         if name in TORCH:
             from bench import torch_runner
 
             return torch_runner.prepare(case, sets, how.laps, compiled=name == "torch-compile")
         if name in YARDSTICKS:
-            return jax_runner.jitted(YARDSTICKS[name], sets, how.laps)
+            return jax_runner.jitted(YARDSTICKS[name], sets, how.laps, spent=spent)
         if name in FLAX:
             step = make(case, ours=False, use_fast_variance=name == "flax")
         else:
-            step = make(case, ours=True, implementation=implementations[name])
+            chosen = implementations[name]
+            options = chosen if isinstance(chosen, dict) else {"implementation": chosen}
+            step = make(case, ours=True, **options)
         if case.eager:
             return jax_runner.eager(step, sets)
-        return jax_runner.jitted(step, sets, how.laps, with_dispatch=case.subject in INTERFACES)
+        return jax_runner.jitted(
+            step, sets, how.laps, spent=spent, with_dispatch=case.subject in INTERFACES
+        )
 
     runners: dict[str, Runner] = {}
     failures, inexact = {}, {}
@@ -82,6 +92,7 @@ def race(
         except Exception as error:  # one rival's failure must not cost the rest of the run
             failures[name] = f"{type(error).__name__}: {error}"[:500]
     del expected
+    before_timing()
     timings, load = take_turns(runners)
     return Result(case, how, timings, failures, load, inexact)
 

@@ -29,8 +29,6 @@ _NORM_SHAPES: dict[str, Sequence[tuple[int, ...]]] = {
     "group": _IMAGES,
     "instance": _IMAGES,
 }
-# One for each schedule: many ranges of few strips, few ranges of many, and one launch.
-TUNED_FIRST = [Case((128, 56, 56, 64)), Case((128, 14, 14, 1024)), Case((32, 7, 7, 2048))]
 
 
 def cases(
@@ -93,19 +91,3 @@ def _with_norm(case: Case, norm: str) -> Case:
     if norm in ("group", "instance") and len(case.shape) == 2:  # they need positions to average
         case = case._replace(shape=(1, *case.shape))
     return case._replace(norm=norm)
-
-
-def by_value(on_cpu: bool) -> list[tuple[str, Case]]:
-    """Suites and cases for a run that will be cut short, with the headline figures first."""
-    half = ["bfloat16"]
-    layers = cases("resnet", on_cpu, dtypes=half)
-    one_batch = [case.shape[0] for case in layers[:1]]
-    parts = [
-        ("resnet", layers[: len(_RESNET_LAYERS)]),
-        ("models", cases("models", on_cpu, dtypes=half)),
-        ("resnet", layers[len(_RESNET_LAYERS) :]),
-        ("resnet", cases("resnet", on_cpu, dtypes=half, forms=["add_relu"], batches=one_batch)),
-        ("resnet", cases("resnet", on_cpu, dtypes=["float32"], batches=one_batch)),
-        ("shapes", cases("shapes", on_cpu, dtypes=half)),
-    ]
-    return [(suite, case) for suite, part in parts for case in part]

@@ -13,7 +13,7 @@ from bench.deadline import Deadline
 from bench.race import FLAX, Result, race
 from bench.report import Report
 from jaxnorm import _tuned, testing
-from jaxnorm_kernels.gpu_config import MOST_COLUMNS, SECTOR_BYTES, GpuConfig
+from jaxnorm_kernels.gpu_config import MOST_COLUMNS, MULTIPROCESSORS, SECTOR_BYTES, GpuConfig
 
 # A win must be this large at least, and larger than both spreads together.
 _LEAST_GAIN = 0.03
@@ -22,28 +22,39 @@ _MOST_ROUNDS = 3
 _MOST_CHECKED = 2**22
 
 
-def sweep(cases: Iterable[Case], report: Report, deadline: Deadline, *, quick: bool) -> None:
-    """Walks from each default config to faster neighbours. With `quick`, it takes one step."""
-    path = table_path(report.path)
-    table = _tuned.read(path) if path.exists() else []  # so that short runs add up
+def sweep(cases: Iterable[Case], report: Report, deadline: Deadline) -> None:
+    """Walks from each default config to faster neighbours."""
     for case in deadline.within(cases):
         best = GpuConfig.default(*_matrix(case))
         tried: set[GpuConfig] = set()
-        for _ in range(1 if quick else _MOST_ROUNDS):
-            fresh = [config for config in neighbours(best, case) if config not in tried]
-            tried |= {best, *fresh}
-            configs = {_name(config): config for config in [best, *fresh]}
+        for _ in range(_MOST_ROUNDS):
+            configs = {
+                n: c for n, c in candidates(case, best).items() if c == best or c not in tried
+            }
+            tried |= set(configs.values())
             result = race(case, {"xla": "xla", **configs}, FLAX)
             report.add("tuning", result)
-            row = _verdict(result, configs)
+            row = verdict(result, configs)
             if row is None:
                 break
-            _check_against_the_oracle(row.config, case)
-            table = [old for old in table if old[:2] != row[:2]] + [row]
-            _tuned.write(path, table)
+            check_against_the_oracle(case, implementation=row.config)
+            record(row, report)
             if row.config == best:
                 break
             best = row.config
+
+
+def candidates(case: Case, start: GpuConfig | None = None) -> dict[str, GpuConfig]:
+    """A config, by default the untuned one, and its neighbours, by name."""
+    start = start or GpuConfig.default(*_matrix(case))
+    return {_name(config): config for config in [start, *neighbours(start, case)]}
+
+
+def record(row: _tuned.Row, report: Report) -> None:
+    """Adds to the table beside the report, so that short runs add up."""
+    path = table_path(report.path)
+    table = _tuned.read(path) if path.exists() else []
+    _tuned.write(path, [old for old in table if old[:2] != row[:2]] + [row])
 
 
 def table_path(results: Path) -> Path:
@@ -51,7 +62,7 @@ def table_path(results: Path) -> Path:
 
 
 def neighbours(config: GpuConfig, case: Case) -> list[GpuConfig]:
-    """Configs that differ in one choice."""
+    """Configs that differ in one choice, and whose blocks are all resident at once."""
     rows, channels, itemsize = _matrix(case)
     sector = SECTOR_BYTES // itemsize
     blocks = config.ranges * config.strips(rows, channels)
@@ -60,14 +71,27 @@ def neighbours(config: GpuConfig, case: Case) -> list[GpuConfig]:
     if config.ranges > 1:
         found = [other.with_blocks(blocks, rows, channels) for other in found]
     found += [config._replace(ranges=r) for r in (config.ranges // 2, config.ranges * 2) if r]
-    if case.form != "add_relu":  # whose bits fix it at 8
+    found += [config._replace(prefetch=None if config.prefetch else "cache")]
+    bits = case.form == "add_relu"
+    if not bits:  # Bits fix the unrolling at 8, and leave no registers to prefetch into.
         unrolls = (config.unroll // 2, config.unroll * 2)
         found += [config._replace(unroll=unroll) for unroll in unrolls if 2 <= unroll <= 16]
+        found += [config._replace(prefetch="registers")]
+        # With half the loads in each block, twice the blocks may fit.
+        found += [config._replace(ranges=2 * config.ranges, unroll=max(unrolls[0], 2))]
     if channels % sector:
         found += [config._replace(fold=not config.fold).with_blocks(blocks, rows, channels)]
     elif channels >= 32 * sector:  # enough slabs to be worth a try
         found += [config._replace(columns=sector, ranges=1)]
-    # Wishes that come to the same grid are one program.
+    # A second wave of blocks would repeat the merge, and end with most of the GPU idle.
+    multiprocessors = getattr(jax.devices()[0], "core_count", MULTIPROCESSORS)
+    found = [
+        other
+        for other in found
+        if other.ranges * other.strips(rows, channels)
+        <= max(multiprocessors * other.blocks_per_multiprocessor(bits=bits), blocks)
+    ]
+    # Configs that are rounded to the same grid are one program.
     grids = {
         other._replace(
             columns=other.strips(rows, channels), fold=other.rows_to_fold(rows, channels) > 1
@@ -77,15 +101,15 @@ def neighbours(config: GpuConfig, case: Case) -> list[GpuConfig]:
     return [other for other in grids.values() if other != config]
 
 
-def _check_against_the_oracle(config: Any, case: Case) -> None:
-    """The race checks values too loosely to see a few lost rows. A mismatch ends the run."""
+def check_against_the_oracle(case: Case, **options: Any) -> None:
+    """The race checks values too loosely to see a few lost rows. A mismatch raises."""
     rows = min(_matrix(case)[0], _MOST_CHECKED // case.channels // 16 * 16 + 8)  # a ragged end
     inputs = layer_inputs(case._replace(shape=(rows, case.channels)), 1)[0]
     testing.assert_parity(
         *(inputs[name] for name in ("x", "scale", "bias")),
         residual=inputs.get("residual"),
         activation=_activation(case),
-        implementation=config,
+        **options,
     )
 
 
@@ -93,7 +117,7 @@ def _activation(case: Case) -> str | None:
     return None if case.form == "plain" else "relu"
 
 
-def _verdict(result: Result, configs: dict[str, GpuConfig]) -> _tuned.Row | None:
+def verdict(result: Result, configs: dict[str, GpuConfig]) -> _tuned.Row | None:
     """None unless a config gave Flax's values. One that gave wrong ones has no timing."""
     case, timings = result.case, result.timings
     ours = [name for name in configs if name in timings]
@@ -120,4 +144,5 @@ def _matrix(case: Case) -> tuple[int, int, int]:
 
 
 def _name(config: GpuConfig) -> str:
-    return f"c{config.columns} r{config.ranges} u{config.unroll}" + " fold" * config.fold
+    name = f"c{config.columns} r{config.ranges} u{config.unroll} {config.prefetch or 'plain'}"
+    return f"{name} fold" if config.fold else name

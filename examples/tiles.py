@@ -12,6 +12,8 @@ from tqdm import tqdm
 
 SIDE = 256
 BYTES = "8-bit levels"
+# float32 rounds larger integers.
+_HIGHEST_LEVEL = 2**24
 # A function that loads the image, so that a folder need not fit in memory, and its class.
 Example = tuple[Callable[[], np.ndarray], int]
 
@@ -59,8 +61,8 @@ def _check_no_bits_are_lost(file: ImageFile.ImageFile) -> None:
 
 def _deep_grey(image: Image.Image) -> Tile:
     levels = np.asarray(image, np.float32)
-    if not np.isfinite(levels).all():
-        raise ValueError("it has NaN or infinite pixels")
+    if not (np.abs(levels) <= _HIGHEST_LEVEL).all():
+        raise ValueError("it has NaN pixels, or levels beyond 2**24, such as a mark for no data")
     square = np.asarray(ImageOps.fit(Image.fromarray(levels), (SIDE, SIDE)))
     depth = "floats" if image.mode == "F" else "integers of more than 8 bits"
     return Tile(np.stack([square] * 3, -1), depth)

@@ -52,7 +52,8 @@ def fold_batch_norm(
             `(height, width, channels, multiplier)` has `(-2, -1)`. A transposed convolution has
             1 in PyTorch, and -2 in Flax with `transpose_kernel=True`.
         groups: those of PyTorch's transposed convolution, whose kernel has the shape
-            `(inputs, outputs / groups, ...)`. No other layer's groups need naming.
+            `(inputs, outputs / groups, ...)`. Its first axis is never the outputs, even if it
+            has their number. No other layer's groups need naming.
 
     Returns:
         The new kernel and offset, each in its old float type. A new offset has the kernel's.

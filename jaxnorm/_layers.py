@@ -160,7 +160,7 @@ def apply_batch_norm(
     limits = None
     if layer.renormalizes and training and probe is None:
         limits = Limits.of(layer.r_max, layer.d_max, state.get("steps", 0), layer.warmup)
-        if limits.end > MOST_STEPS:
+        if limits.start < MOST_STEPS < limits.end:
             raise ValueError(f"A layer counts {MOST_STEPS} steps, but got warmup={layer.warmup}.")
     axis_name, axis_index_groups = pool_of(layer) if synchronize else (None, None)
     record = (probe or pooling) if training else None

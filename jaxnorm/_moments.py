@@ -20,7 +20,8 @@ from jaxnorm_kernels import Parts
 _CONSTANT_BELOW = 2.0**-16
 # Values are multiplied by this for a plain sum, which then cannot overflow.
 SUM_UNIT = 2.0**-40
-_UNIT = 2.0**-18
+# With the large unit, the squares that underflow are less than a rounding of any normal variance.
+_SMALL_UNIT, _LARGE_UNIT = 2.0**-18, 2.0**10
 
 
 class Moments(NamedTuple):
@@ -78,35 +79,33 @@ class Scaling(NamedTuple):
     inverse: Array
 
     @classmethod
-    def where(cls, condition: Array, factor: float, dtype: DTypeLike) -> "Scaling":
-        """`factor` where the condition holds, and 1 elsewhere."""
-        one = jnp.ones((), dtype)
-        return cls(jnp.where(condition, factor, one), jnp.where(condition, 1 / factor, one))
+    def where(cls, condition: Array, chosen: float, other: float, dtype: DTypeLike) -> "Scaling":
+        def select(if_true: float, if_false: float) -> Array:
+            return jnp.where(condition, if_true, jnp.asarray(if_false, dtype))
+
+        return cls(select(chosen, other), select(1 / chosen, 1 / other))
 
 
 def unit_for(epsilon: Array) -> Scaling:
     """Values are multiplied by this while their moments are measured.
 
     It keeps the sum of 2**32 squares finite if their mean is. The squares that it makes underflow
-    are nothing beside epsilon, unless that is tiny too, in which case the unit is 1.
+    are nothing beside epsilon, unless that is tiny too. Then the unit enlarges the values instead.
     """
-    needed = smallest_resolved(epsilon.dtype) / _UNIT**2
-    return Scaling.where(epsilon >= needed, _UNIT, epsilon.dtype)
+    needed = float(jnp.finfo(epsilon.dtype).tiny) * (_LARGE_UNIT / _SMALL_UNIT) ** 2
+    return Scaling.where(epsilon >= needed, _SMALL_UNIT, _LARGE_UNIT, epsilon.dtype)
 
 
 def in_plain_units(moments: Moments, epsilon: Array) -> Moments:
-    """Undoes `unit_for(epsilon)`. A variance that is out of the dtype's range becomes NaN."""
+    """Undoes `unit_for(epsilon)`."""
     factor = unit_for(epsilon).inverse
-    var = moments.var * (factor * factor)
-    # An infinite variance would make the output 0, and a partly underflowed one too large.
-    underflowed = (var > 0) & (var + epsilon < smallest_resolved(var.dtype))
-    var = jnp.where(underflowed | (var == jnp.inf), jnp.nan, var)
-    return Moments(moments.count, moments.mean * factor, moments.mean_low * factor, var)
+    mean, mean_low = moments.mean * factor, moments.mean_low * factor
+    return nan_if_overflowed(Moments(moments.count, mean, mean_low, moments.var * factor**2))
 
 
-def smallest_resolved(dtype: DTypeLike) -> float:
-    """In a mean square of at least this, the terms that underflow are less than a rounding."""
-    return float(jnp.finfo(dtype).tiny) * 2.0**20
+def nan_if_overflowed(moments: Moments) -> Moments:
+    """An infinite variance would make the output 0, which looks like a result."""
+    return moments._replace(var=jnp.where(moments.var < jnp.inf, moments.var, jnp.nan))
 
 
 def shrink_for(pivot: Array) -> Scaling:
@@ -116,7 +115,7 @@ def shrink_for(pivot: Array) -> Scaling:
     """
     exponent = jnp.finfo(pivot.dtype).maxexp
     is_huge = jnp.abs(pivot) > 2.0 ** (exponent // 2 - 8)
-    return Scaling.where(is_huge, 2.0 ** (-5 * exponent // 8), pivot.dtype)
+    return Scaling.where(is_huge, 2.0 ** (-5 * exponent // 8), 1.0, pivot.dtype)
 
 
 def from_sums(

@@ -8,7 +8,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorm._moments import Moments, in_plain_units, smallest_resolved, unit_for
+from jaxnorm._moments import Moments, in_plain_units, unit_for
 from jaxnorm._operands import Spec
 from jaxnorm._pool import Pool
 from jaxnorm._tiles import Channels, Parameters, Tiles, output, times
@@ -44,15 +44,13 @@ def forward(spec: Spec, tiles: Tiles, parameters: Parameters) -> tuple[Array, Mo
         rest, (stretch, exponent) = total(d), jnp.frexp(count)
         d = d * stretch - rest * jnp.ldexp(jnp.ones_like(count), -exponent)
     var = total(d * d) / count
-    gain = times(_rsqrt_in_range(var + epsilon * (unit * stretch) ** 2), parameters.scale)
+    gain = times(_rsqrt_unless_overflowed(var + epsilon * (unit * stretch) ** 2), parameters.scale)
     y, *_ = output(spec, tiles._replace(x=d), Channels(None, None, gain, parameters.bias))
     moments = Moments(zero + count, pivot, rest / count, var / stretch**2)
     return y, in_plain_units(moments, epsilon)
 
 
-def _rsqrt_in_range(var: Array) -> Array:
-    """As `rsqrt`, but NaN for an infinity, and infinite below `smallest_resolved`."""
-    limits = jnp.finfo(var.dtype)
-    numerator = math.ldexp(smallest_resolved(var.dtype), limits.maxexp)
-    # For any finite variance, what is subtracted is within rounding.
-    return lax.sqrt(numerator / var - float(limits.tiny)) * numerator**-0.5
+def _rsqrt_unless_overflowed(var: Array) -> Array:
+    """As `rsqrt`, but NaN and not 0 for an infinity."""
+    # The quotient is finite for any normal epsilon, and large enough to hide the subtraction.
+    return lax.sqrt(2.0**18 / var - float(jnp.finfo(var.dtype).tiny)) * 2.0**-9

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorm._moments import Moments, in_plain_units, merge
+from jaxnorm._moments import Moments, in_plain_units, merge, nan_if_overflowed
 from jaxnorm_kernels import Axes
 from jaxnorm_kernels.whole_array import AllRows, merge_gathered
 
@@ -41,7 +41,9 @@ class Pool:
         pooled = merge(AllRows(local, self.axes)) if self.axes else local
         # After the collective, a device's own epsilon would type the result as not replicated.
         pooled = in_plain_units(Moments(*(self._spread(f, local.mean) for f in pooled)), epsilon)
-        return merge_gathered(merge, self.gather, pooled) if self.names else pooled
+        return (
+            nan_if_overflowed(merge_gathered(merge, self.gather, pooled)) if self.names else pooled
+        )
 
     def gather(self, value: Array) -> Array:
         """Stacks the value of each member on the named axes."""

@@ -1,23 +1,19 @@
 """Runs a model to measure its BatchNorm layers, for recalibration and the drift report."""
 
-import dataclasses
-import functools
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxnorm._arguments import check_unmasked
+from jaxnorm._executables import SharedJit
 from jaxnorm._layers import Pooling, Probe, State
 
 Path = tuple[Any, ...]
 Probes = Mapping[Path, Probe]
 Selection = str | Iterable[str] | None
-
-# Each holds a model's executables, so only the latest few are kept.
-_CACHED_PROGRAMS = 16
 
 
 def name_of(path: Path) -> str:
@@ -71,60 +67,29 @@ def as_batch(batch: Any) -> Any:
                 f"A batch may hold only numbers, but has {leaf!r:.50}. Pick its arrays first, as "
                 'in (batch["image"] for batch in loader).'
             )
+        if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
+            narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+            if narrow != array.dtype and (array.astype(narrow) != array).any():
+                raise ValueError(
+                    f"A batch has integers that JAX would wrap to {narrow}. Pass them as floats, "
+                    "or set jax_enable_x64."
+                )
         return array
 
     check_unmasked("A batch", batch)
     return jax.tree.map(as_array, batch)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Static:
-    """A value that a program is compiled for. Values with equal keys share the program."""
-
-    key: object
-    value: Any = dataclasses.field(compare=False)
-
-    @classmethod
-    def of(cls, value: Any) -> "_Static":
-        try:
-            hash(value)
-        except TypeError:  # A Linen module with a list among its fields is one such value.
-            return cls((id(value), repr(value)), value)
-        return cls((type(value), value), value)
-
-
-def compiled(measure: Callable[..., Any], *settings: Any) -> Callable[..., Any]:
-    """Returns `measure(*settings, *arguments)` as a jitted function of the arguments.
-
-    Arrays in the settings are traced and all else is static, so equal settings share a program.
-    """
-    leaves, tree = jax.tree.flatten(settings)
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)}
-    static = tuple(_Static.of(None if i in arrays else leaf) for i, leaf in enumerate(leaves))
-    check_unmasked("An option", arrays)
-    return functools.partial(_program(measure, tree, static), arrays)
-
-
-@functools.lru_cache(_CACHED_PROGRAMS)
-def _program(measure: Callable[..., Any], tree: Any, static: tuple[_Static, ...]) -> Any:
-    def run(arrays: dict[int, jax.Array], *arguments: Any) -> Any:
-        leaves = [arrays.get(i, leaf.value) for i, leaf in enumerate(static)]
-        return measure(*tree.unflatten(leaves), *arguments)
-
-    return jax.jit(run)
-
-
-def in_running_order(measure: Callable[..., tuple[Probes, Any]], *arguments: Any) -> Probes:
+def in_running_order(measure: SharedJit, *arguments: Any) -> Probes:
     """The probes that `measure` returns first, ordered by where its jaxpr computes them."""
-    program, (probes, _) = jax.make_jaxpr(measure, return_shape=True)(*arguments)
-    outputs = iter(program.jaxpr.outvars)
+    (probes, _), jaxpr = measure(*arguments), measure.jaxpr(*arguments)
+    outputs = iter(jaxpr.outvars)
     variables = jax.tree.map(lambda _: next(outputs), probes)
 
     def rank(path: Path) -> tuple[list[float], str]:
         padded_name = re.sub(r"\d+", lambda number: number[0].zfill(9), name_of(path))
-        return _position(program.jaxpr, variables[path].moments.var), padded_name
+        return _position(jaxpr, variables[path].moments.var), padded_name
 
-    probes, _ = measure(*arguments)
     return {path: probes[path] for path in sorted(probes, key=rank)}
 
 
@@ -133,8 +98,8 @@ def _position(jaxpr: Any, variable: Any) -> list[float]:
     for number, equation in enumerate(jaxpr.eqns):
         for index, output in enumerate(equation.outvars):
             if output is variable:
-                # The equations of jit, scan and remat return what their inner jaxpr returns.
-                inner = equation.params.get("jaxpr")
-                inner = getattr(inner, "jaxpr", inner)
-                return [number, *(_position(inner, inner.outvars[index]) if inner else [])]
+                # The equations of jit, scan, remat and cond return what an inner jaxpr returns.
+                bodies = equation.params.get("branches") or [equation.params.get("jaxpr")]
+                inner = [getattr(body, "jaxpr", body) for body in bodies if body]
+                return [number, *min((_position(j, j.outvars[index]) for j in inner), default=[])]
     return [np.inf]

@@ -2,11 +2,12 @@
 
 import functools
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxnorm._layers import Probe, State
 from jaxnorm._moments import Moments, merge, stored_dtype
@@ -14,7 +15,9 @@ from jaxnorm._probing import Path, Probes, name_of
 from jaxnorm_kernels.whole_array import merge_stacked
 
 
-def recalibrated(layers: Mapping[Path, State], measured: Iterable[Probes]) -> dict[Path, State]:
+def recalibrated(
+    layers: Mapping[Path, State], measured: Iterable[Probes], stacked: Collection[Path] = ()
+) -> dict[Path, State]:
     """New values for the variables of the layers that are not frozen, from each batch's probes."""
     # Pairwise merging keeps the rounding error in proportion to the log of the number of batches.
     partial: list[Moments] = []
@@ -43,7 +46,7 @@ def recalibrated(layers: Mapping[Path, State], measured: Iterable[Probes]) -> di
         for (path, state), part in zip(layers.items(), np.split(merged, ends[:-1], 1), strict=True)
         if not fullest[path].frozen.any()
     }
-    _check_reach({path: fullest[path] for path in pooled})
+    _check_reach({path: fullest[path] for path in pooled}, stacked)
     if pooled and not merged.any():
         raise ValueError(
             f"None of the {count} batches gave any BatchNorm a finite, unmasked value."
@@ -70,16 +73,16 @@ def _most_values(probe: Probe) -> float:
     return float(probe.moments.count.max(initial=0))
 
 
-def _check_reach(probes: Probes) -> None:
+def _check_reach(probes: Probes, stacked: Collection[Path]) -> None:
     """Refuses layers that cannot be measured. `probes` are from each layer's fullest batch."""
     if single := [name_of(path) for path, probe in probes.items() if _most_values(probe) == 1]:
         raise ValueError(
-            "Recalibrating needs batches with more than one value for each feature, but no batch "
-            f"gave that to {', '.join(single)}. Use larger batches."
+            "Recalibrating needs batches with more than one value for each feature, so use larger "
+            f"ones. These layers never got more: {', '.join(single)}"
         )
     idle = [path for path, probe in probes.items() if not probe.ran.any()]
     if len(idle) < len(probes):  # Unless it is stacked, an idle layer may be an unused head.
-        idle = [path for path in idle if probes[path].ran.ndim > 1]
+        idle = [path for path in idle if path in stacked]
     if idle:
         raise ValueError(
             f"These layers recorded no statistics: {', '.join(map(name_of, idle))}. Under a plain "
@@ -105,7 +108,9 @@ def _replaced(state: State, pooled: Moments, probe: Probe) -> State:
         values["weight"] = jnp.maximum(state["weight"], 1)
     seen = (pooled.count > 0) & (values["var"] < np.inf)
     narrowest = np.float64 if probe.float64.any() else np.float32
-    return {
-        name: jnp.where(seen, value, state[name]).astype(stored_dtype(state[name].dtype, narrowest))
-        for name, value in values.items()
-    }
+
+    def replaced(old: Array, new: Array) -> Array:
+        dtype = stored_dtype(old.dtype, narrowest)
+        return jnp.where(seen, new.astype(dtype), old.astype(dtype))
+
+    return {name: replaced(state[name], value) for name, value in values.items()}

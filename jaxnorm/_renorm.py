@@ -59,6 +59,6 @@ def corrected(
     r = jnp.clip(jnp.sqrt(batch.var + operands.epsilon) * rstd, 1 / r_max, r_max)
     d = jnp.clip((batch.mean - mean + batch.mean_low) * rstd, -d_max, d_max)
     # Fresh statistics are only placeholders, and an empty batch has none.
-    applies = (opened > 0) & (weight != 0) & (batch.count > 0)
+    applies = (opened > 0) & (weight > 0) & (batch.count > 0)
     r, d = lax.stop_gradient((jnp.where(applies, r, 1), jnp.where(applies, d, 0)))
     return operands._replace(scale=operands.scale * r, bias=operands.bias + operands.scale * d)

@@ -19,7 +19,8 @@ _WARM: Any = object()
 COUNTER = jnp.float32
 MOST_STEPS = 2**24
 # The weight of statistics that are warmed up, but have counted no batch for `momentum=None`.
-UNCOUNTED = -1
+# It is near 1, so that its average with another warm weight is warm too.
+UNCOUNTED = 1 + 3 / 4096
 
 
 class _Fields(NamedTuple):
@@ -40,8 +41,8 @@ class RunningStats(_Fields):
         mean: the running mean, with one value for each feature.
         var: the running variance, of the same shape.
         weight: for each feature, the share that real batches have in `mean` and `var`: 0 when
-            fresh and 1 when warmed up. With `momentum=None` it is the number of batches. It is -1
-            in warmed-up statistics that have counted none, which `from_torch` may return.
+            fresh and 1 when warmed up. With `momentum=None` it is the number of batches. It is
+            1.000732 in warmed-up statistics that have counted none, which `from_torch` may return.
         skipped: the number of steps in which some feature kept its running values, because its
             batch had fewer than two values or its statistics were not finite. It is a float32.
     """
@@ -173,10 +174,10 @@ def update(
     if unbiased:
         batch_var *= average(batch.count, batch.count - 1).astype(dtype)
     if momentum is None:
-        old, new = jnp.maximum(weight, 0), jnp.ones((), dtype)
+        old, new = jnp.where(weight == UNCOUNTED, 0, weight), jnp.ones((), dtype)
         total = old + 1
     else:
-        share = jnp.minimum(jnp.abs(weight), 1)  # It may be a count of batches, or UNCOUNTED.
+        share = jnp.minimum(weight, 1)  # It may be a count of batches.
         old, new = jnp.asarray(momentum.old, dtype) * share, jnp.asarray(momentum.new, dtype)
         total = share + new * (1 - share)  # This stays exactly 1, once it is.
     # One value has no spread to track. A step between opposite means may overflow.
@@ -197,9 +198,10 @@ def update(
         # The same step in terms of the variance, which then need not have epsilon taken off again.
         before, latest = jnp.sqrt(var + epsilon), jnp.sqrt(batch_var + epsilon)
         var_rate = rate * average(2 * before + rate * (latest - before), before + latest)
+    dither = _dither(total) if momentum is None else None
     return RunningStats(
-        jnp.where(rate == 1, batch_mean, _towards(mean, batch_mean, rate)),
-        jnp.where(rate == 1, batch_var, _towards(var, batch_var, var_rate)),
+        jnp.where(rate == 1, batch_mean, _towards(mean, batch_mean, rate, dither)),
+        jnp.where(rate == 1, batch_var, _towards(var, batch_var, var_rate, dither)),
         jnp.where(moves, total, weight),
         jnp.where(good.all(), stats.skipped, incremented(stats.skipped)),
     )
@@ -210,16 +212,26 @@ def incremented(counter: Array) -> Array:
     return jnp.where(counter < MOST_STEPS, counter + 1, counter)
 
 
-@jax.custom_jvp
-def _towards(running: Array, latest: Array, rate: Array) -> Array:
-    """Goes the share `rate` of the way, and at least one ulp, so that the average cannot stall.
+def _dither(count: Array) -> Array:
+    """A number between -1/2 and 1/2, which successive counts spread evenly (Fibonacci hashing)."""
+    hashed = count.astype(jnp.uint32) * jnp.uint32(0x9E3779B9)
+    return ((hashed >> 16).astype(count.dtype) + 0.5) / 2**16 - 0.5
 
+
+@jax.custom_jvp
+def _towards(running: Array, latest: Array, rate: Array, dither: Array | None) -> Array:
+    """Goes the share `rate` of the way, so that the average cannot stall on small steps.
+
+    With a `dither`, the result is rounded stochastically. Without one, it moves at least one ulp.
     It is a step, because two rounded weights do not add up to 1 and the average would drift.
     """
     if jnp.iscomplexobj(running) or jnp.iscomplexobj(latest):
-        parts = (_towards(part(running), part(latest), rate) for part in (jnp.real, jnp.imag))
+        parts = (_towards(f(running), f(latest), rate, dither) for f in (jnp.real, jnp.imag))
         return lax.complex(*parts)
     distance = latest - running
+    if dither is not None:
+        size = jnp.abs(running + rate * distance)
+        return running + (rate * distance + dither * (size - jnp.nextafter(size, 0)))
     # This lies between half an ulp and one and a half, so adding it rounds to one.
     least = 0.51 * float(jnp.finfo(running.dtype).eps) * jnp.abs(running)
     length = jnp.maximum(jnp.abs(rate * distance), least)
@@ -227,7 +239,7 @@ def _towards(running: Array, latest: Array, rate: Array) -> Array:
 
 
 @_towards.defjvp
-def _towards_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+def _towards_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     """The derivative is that of the exact step."""
-    _, tangent = jax.jvp(lambda old, new, rate: old + rate * (new - old), primals, tangents)
+    _, tangent = jax.jvp(lambda old, new, rate, _: old + rate * (new - old), primals, tangents)
     return _towards(*primals), tangent

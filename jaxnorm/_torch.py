@@ -34,8 +34,8 @@ def from_torch(
     Returns:
         Copies, in float32 or float64. `scale` and `bias` are None if the layer has none.
         `stats.weight` is `num_batches_tracked`, so that `momentum=None` continues its average. If
-        that is 0 or absent beside real statistics, it is -1: `momentum=None` then starts afresh,
-        as in PyTorch, while a moving average keeps them.
+        that is 0 or absent beside real statistics, it marks them so that `momentum=None` starts
+        afresh, as in PyTorch, while a moving average keeps them.
     """
     if not isinstance(state_dict, Mapping):
         raise TypeError(

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import re
+from pathlib import Path
 
 import jax
 import pytest
@@ -12,6 +13,12 @@ from jaxnorm_kernels import llvm
 # Lets the CUDA plugin load without cuDNN, to compile for a GPU where there is none.
 os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 jax.config.update("jax_num_cpu_devices", 4)
+# A GPU would round the operands of float32 products to TF32, far beyond the tests' tolerances.
+jax.config.update("jax_default_matmul_precision", "highest")
+# The programs that tests start find the package without an install, as the tests do.
+ROOT = Path(__file__).parent.parent
+PATHS = [ROOT, ROOT / "kernels", *filter(None, [os.environ.get("PYTHONPATH")])]
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, PATHS))
 settings.register_profile(
     "seeded",
     derandomize=True,

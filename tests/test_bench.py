@@ -202,13 +202,6 @@ def test_means_compare_with_the_best_of_each_peer():
     assert means["bfloat16"]["Flax"] == {"mean": pytest.approx(8), "cases": 1}
 
 
-def test_a_failed_parity_check_stops_the_gpu_run(monkeypatch, tmp_path):
-    monkeypatch.setattr(bench, "PARITY_CHECK", [sys.executable, "-c", "raise SystemExit(1)"])
-    with pytest.raises(SystemExit, match="parity check failed"):
-        bench.main(["--gpu-run", "--json", str(tmp_path / "results.json")])
-    assert not list(tmp_path.iterdir())
-
-
 def test_no_case_is_started_that_cannot_end(monkeypatch):
     started = []
     monkeypatch.setattr(time, "monotonic", lambda: 4.0 * len(started))
@@ -235,7 +228,6 @@ def test_the_deadline_ends_a_stuck_run():
         ("--masked", "need --shapes"),
         ("--batches 0", "positive whole number"),
         ("--suite models --forms plain", "does not apply"),
-        ("--gpu-run --suite shapes", "does not apply"),
         ("--json results.png", "ends in .json"),
     ],
 )

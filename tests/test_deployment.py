@@ -4,10 +4,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxnorm
 from jaxnorm import RunningStats
+from jaxnorm._running_stats import UNCOUNTED
 from support import assert_close, assert_trees_close, column
 
 RNG = np.random.default_rng(0)
@@ -114,8 +116,8 @@ def test_training_goes_on_by_pytorchs_rules(momentum, share):
 
 def test_optional_entries():
     stats, scale, bias = jaxnorm.from_torch(saved(batches=None, weight=None, bias=None))
-    assert (stats.weight.tolist(), scale, bias) == ([-1], None, None)
-    assert jaxnorm.from_torch(saved("bn.", batches=0), "bn.")[0].weight == -1
+    assert (stats.weight.tolist(), scale, bias) == ([UNCOUNTED], None, None)
+    assert jaxnorm.from_torch(saved("bn.", batches=0), "bn.")[0].weight == UNCOUNTED
     assert jaxnorm.from_torch(saved(batches=0, running_mean=[0], running_var=[1]))[0].weight == 0
 
 
@@ -141,6 +143,13 @@ def test_real_statistics_without_a_count_go_on_as_in_pytorch(batches, momentum, 
 def test_a_damaged_checkpoint_is_refused(name, value):
     with pytest.raises(ValueError, match=rf"bn\.{name} must be finite.*has {value:g} at index 0"):
         jaxnorm.from_torch(saved("bn.", **{name: [value]}), "bn")
+
+
+def test_uncounted_statistics_stay_warm_in_a_target_network():
+    target, *_ = jaxnorm.from_torch(saved(batches=0))
+    mixed = optax.incremental_update(RunningStats([1], [4]), target, 0.5)
+    _, new = jaxnorm.batch_norm(column(8, 12), mixed, training=True, momentum=0.9)
+    assert_close(new.mean, [1.9])
 
 
 def test_a_subnormal_variance_is_valid():

@@ -162,7 +162,12 @@ def test_images_that_would_be_misread_are_named(tmp_path):
     (tmp_path / "colour.ppm").write_bytes(b"P6 1 1 65535 " + bytes(range(6)))
     Image.fromarray(np.float32([[1, np.nan]])).save(tmp_path / "gaps.tif")
     Image.fromarray(np.uint8([[[255, 0], [255, 255]]])).save(tmp_path / "white.png")
-    reasons = {"colour": "several bands", "gaps": "NaN", "white": "white on transparent"}
+    Image.fromarray(np.float32([[1, -3.4e38]])).save(tmp_path / "marked.tif")
+    reasons = {"marked": "no data"} | {
+        "colour": "several bands",
+        "gaps": "NaN",
+        "white": "white on transparent",
+    }
     for path in tmp_path.iterdir():
         with pytest.raises(ValueError, match=f"{path.name}: it .*{reasons[path.stem]}"):
             tiles.read(path)

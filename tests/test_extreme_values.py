@@ -14,7 +14,7 @@ import support
 from jaxnorm import RunningStats, batch_norm
 from support import assert_close, column
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.gpu]
 NOISE = np.random.default_rng(0).normal(size=(4096, 4))
 # Each takes a matrix, and normalizes its columns.
 NORMS = {
@@ -121,8 +121,21 @@ def test_any_scale_is_right_or_not_finite(wide_impl, name, epsilon, exponent, of
     x = np.float32((NOISE[:250] + offset) * 10**exponent)
     y = np.asarray(NORMS[name](x, epsilon=epsilon, **wide_impl))
     want = exact(x, name, epsilon)
-    in_range = exponent < 18.5 if epsilon else -15 < exponent < 17
+    in_range = exponent < 18.5 if epsilon else -18.5 < exponent < 14
     assert_close(y if in_range else np.where(np.isfinite(y), y, np.float32(want)), want, size=4)
+
+
+@pytest.mark.parametrize("name", ["batch", "layer", "rms"])
+def test_zeros_with_the_smallest_epsilon(wide_impl, name):
+    y = NORMS[name](np.zeros((8, 2)), epsilon=float(np.finfo(np.float32).tiny), **wide_impl)
+    np.testing.assert_array_equal(y, 0)
+
+
+def test_an_overflow_between_devices_is_nan(default_impl):
+    shard = functools.partial(NORMS["batch"], axis_name="data", **default_impl)
+    rows = jax.P("data")
+    mapped = jax.shard_map(shard, mesh=support.mesh(), in_specs=rows, out_specs=rows)
+    assert np.isnan(jax.jit(mapped)(column(-2e19, 2e19, -2e19, 2e19))).all()
 
 
 def test_the_tangent_of_huge_values(wide_impl):

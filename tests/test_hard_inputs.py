@@ -13,7 +13,7 @@ from jaxnorm import RunningStats, batch_norm
 from jaxnorm_kernels.gpu_config import GpuConfig
 from support import assert_close, assert_matches_oracle, column, inputs
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.gpu]
 
 
 def standard(x, epsilon=1e-5):

@@ -1,6 +1,8 @@
 """Recalibration, pooling and the drift report, on Linen and NNX models."""
 
 import functools
+import operator
+import types
 from pathlib import Path
 
 import chex
@@ -429,12 +431,31 @@ def test_a_second_call_compiles_nothing(make, flax):
     model = make(flax=flax)
 
     def use(mask):
-        model.recalibrate(BATCHES[:3:2], mask=mask)
-        return model.report(BATCHES[0], mask=mask)["first"].count.tolist()
+        model.recalibrate([(BATCHES[0], mask)], method=lambda net, b: net(b[0], mask=b[1]))
+        report = model.report((BATCHES[0], mask), method=lambda net, b: net(b[0], mask=b[1]))
+        return report["first"].count.tolist()
 
     assert use(column(1, 1, 1, 0)) == [3] * 3
     with support.no_compiling():
         assert use(column(1, 1, 0, 0)) == [2] * 3
+
+
+@pytest.mark.parametrize("by_callback", [False, True])
+def test_a_second_call_sees_what_has_changed(make, by_callback):
+    model, settings = make(), types.SimpleNamespace()
+
+    def method(net, batch):
+        scaled = functools.partial(operator.mul, settings.gain)
+        return net(jax.pure_callback(scaled, batch, batch) if by_callback else scaled(batch))
+
+    for settings.gain in (0.5, 0.25):
+        model.recalibrate(BATCHES[:1], method=method)
+        assert_close(model.stats()["first"]["mean"], settings.gain * BATCHES[0].mean(0))
+
+
+def test_integers_that_jax_would_wrap_are_refused(make):
+    with pytest.raises(ValueError, match="would wrap to int32"):
+        make(size=1).recalibrate([np.int64([[5e9], [7e9]])])
 
 
 def test_an_unhashable_linen_model_compiles_once():

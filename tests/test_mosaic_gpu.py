@@ -1,6 +1,7 @@
 """What can be checked of the GPU kernels, beyond their values, without a GPU."""
 
 import functools
+import math
 import re
 from typing import NamedTuple
 from unittest import mock
@@ -15,6 +16,8 @@ from hypothesis import strategies as st
 import h100
 import jaxnorm
 import support
+from bench import suites, tune
+from bench.cases import Case
 from jaxnorm_kernels import Reduction, TwoPasses, bits
 from jaxnorm_kernels.gpu_config import GpuConfig
 from jaxnorm_kernels.whole_array import PORTABLE
@@ -38,7 +41,7 @@ def training_step(shape, dtype, activation, *, residual=False, masked=False, **o
         return y, new_stats, backward(dy)
 
     x, vector = S(shape, dtype), S(shape[-1:], "float32")
-    stats = jaxnorm.RunningStats(vector, vector, vector, S((), "int32"))
+    stats = jaxnorm.RunningStats(vector, vector, vector, S((), "float32"))
     mask = S((*shape[:-1], 1), bool) if masked else None
     return function, (mask, stats, x, vector, vector, x if residual else None, x)
 
@@ -56,6 +59,8 @@ class Compiled(NamedTuple):
     xla_launches: list[int]
     """The size of each one's largest result."""
     ptx: list[str]
+    registers: int
+    """The most that a thread of any kernel uses."""
 
 
 @pytest.fixture
@@ -70,7 +75,8 @@ def compile_step(tmp_path, monkeypatch):
         assert reports.count("for 'sm_90a'") == kernels
         assert set(re.findall(r"(\d+) bytes spill (?:stores|loads)", reports)) == {"0"}
         sizes = [launch.largest for launch in launches if not launch.is_kernel]
-        return Compiled(kernels, sizes, [path.read_text() for path in tmp_path.glob("*.ptx")])
+        ptx = [path.read_text() for path in tmp_path.glob("*.ptx")]
+        return Compiled(kernels, sizes, ptx, max(map(int, re.findall(r"Used (\d+) reg", reports))))
 
     return compile_step
 
@@ -95,7 +101,7 @@ def test_a_step_is_the_kernels_and_two_small_launches(
     assert len(compiled.xla_launches) <= 2
     assert max(compiled.xla_launches) == shape[-1]
     for ptx in compiled.ptx:
-        accesses = re.findall(r"\b(?:ld|st)(?:\.global)?\.(v\d\.)?b(\d+)\s", ptx)
+        accesses = re.findall(r"\b(?:ld|st)(?:\.global)?(?:\.nc)?\.(v\d\.)?b(\d+)\s", ptx)
         narrow = [a for a in accesses if int(a[0][1:2] or 1) * int(a[1]) != 128]
         # Those are for epsilon and the ReLU's bits.
         assert len(narrow) <= 1 + 2 * residual and len(accesses) > 10
@@ -122,6 +128,52 @@ def test_folded_rows_are_not_copied(compile_step):
     assert max(compiled.xla_launches) < 64 * 56 * 56 * 3 / 16
 
 
+def loops(ptx):
+    """The text from each label to a branch back to it."""
+    return [
+        body
+        for _, body in re.findall(r"^(\$L__\w+):(?=(.*?)bra(?:\.uni)?\s+\1;)", ptx, re.M | re.S)
+    ]
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_loops_prefetch_read_through_the_read_only_cache_and_never_wait(compile_step, residual):
+    for ptx in compile_step((128, 56, 56, 64), "bfloat16", "relu", residual=residual).ptx:
+        assert not re.search(r"\bld\.(?!param|shared|global\.nc).*\bv\d\b", ptx)
+        over_x = loops(ptx)[-1]
+        assert over_x.count("prefetch.global.L2") == over_x.count("ld.global.nc") >= 8
+        assert not re.search(r"\bbar(rier)?\.", over_x)
+
+
+@pytest.mark.parametrize("shape", [(128, 28, 28, 128), (1001, 72)], ids=str)
+def test_a_barrier_parts_each_write_of_shared_memory_from_each_read(compile_step, shape):
+    """The interpreter sees a block as one thread, so it cannot check these barriers."""
+    for ptx in compile_step(shape, "bfloat16", "relu", masked=True).ptx:
+        order = " ".join(re.findall(r"\b(ld(?=\.shared)|st(?=\.shared)|bar(?=\.sync))", ptx))
+        assert "st bar" in order and "st ld" not in order and "ld st" not in order
+        assert not any(".shared" in loop for loop in loops(ptx))
+
+
+@pytest.mark.parametrize("case", suites.cases("resnet", on_cpu=False), ids=str)
+def test_the_summaries_cost_under_a_tenth_of_x(case):
+    from jaxnorm_kernels.mosaic_gpu.tiling import Grid
+
+    matrix, itemsize = (math.prod(case.shape[:-1]), case.channels), jnp.dtype(case.dtype).itemsize
+    grid = Grid.choose(GpuConfig.default(*matrix, itemsize), matrix, itemsize, bits=False)
+    written = 4 * 4 * grid.ranges * case.channels if grid.ranges > 1 else 0
+    assert written + grid.ranges * written <= case.nbytes / 10
+    assert grid.ranges * grid.strips >= 120, "the price must not be an idle GPU"
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_sweep_tries_only_grids_that_are_resident_at_once(compile_step, dtype):
+    case = Case((128, 56, 56, 256), dtype)
+    blocks = {c: c.ranges * c.strips(128 * 56 * 56, 256) for c in tune.candidates(case).values()}
+    (crowded,) = (config for config, count in blocks.items() if count > 2 * 132)
+    registers = compile_step(case.shape, dtype, "relu", implementation=crowded).registers
+    assert blocks[crowded] <= 132 * (2**16 // (128 * registers))
+
+
 def test_less_than_a_tile_compiles(compile_step):
     assert compile_step((5, 1), "float16", "sigmoid").kernels == 2
 
@@ -132,17 +184,20 @@ def test_less_than_a_tile_compiles(compile_step):
     [
         ((203, 64), "bfloat16", GpuConfig(64, ranges=5, unroll=2), False),
         ((150, 128), "float32", GpuConfig(128, ranges=19, unroll=1), False),  # two steps to merge
+        ((203, 64), "bfloat16", GpuConfig(64, ranges=2, unroll=2, prefetch="registers"), False),
         ((10, 8, 7, 64), "bfloat16", GpuConfig(64, ranges=2), True),  # bits, ragged
         ((520, 8), "float32", GpuConfig(4, ranges=1), True),  # bits, padded
         ((1104, 6), "float16", GpuConfig(32, ranges=2, unroll=1, fold=True), False),
     ],
     ids=str,
 )
+@pytest.mark.gpu
 def test_each_schedule_matches_the_oracle(shape, dtype, config, residual):
     arrays = support.inputs(shape, dtype, residual=residual)
     support.assert_matches_oracle(arrays, on_kernels(config), activation="relu")
 
 
+@pytest.mark.gpu
 def test_blocks_merge_hard_channels_exactly():
     x, scale, bias, _, dy = support.inputs((100, 64))
     mask = np.ones(x.shape, bool)
@@ -170,6 +225,7 @@ def test_the_backward_pass_keeps_a_bit_instead_of_the_residual():
     assert large == [x.size // 8, 2 * x.size]
 
 
+@pytest.mark.gpu
 def test_bits_mean_the_same_to_the_kernels_and_to_jnp():
     from jaxnorm_kernels.mosaic_gpu import MosaicGpu
 
@@ -184,6 +240,7 @@ def test_bits_mean_the_same_to_the_kernels_and_to_jnp():
 
 
 @pytest.mark.parametrize("name", ["grad of vmap", "grad of named vmap", "jvp", "grad of grad"])
+@pytest.mark.gpu
 def test_bits_under_transforms(name):
     x, scale, bias, residual, dy = support.inputs((2, 512, 8), residual=True)
 
@@ -269,10 +326,16 @@ def test_too_many_rows_are_refused():
 
 
 configs = st.builds(
-    GpuConfig, st.sampled_from([32, 64, 128]), st.integers(1, 5), st.integers(1, 4), st.booleans()
+    GpuConfig,
+    st.sampled_from([32, 64, 128]),
+    st.integers(1, 5),
+    st.integers(1, 4),
+    st.booleans(),
+    st.sampled_from(["cache", "registers", None]),
 )
 
 
+@pytest.mark.gpu
 @settings(max_examples=10)
 @given(
     st.integers(1, 400),

@@ -12,7 +12,7 @@ from jaxnorm import _backends
 from jaxnorm import _oracle as oracle
 from support import assert_close, assert_matches_oracle, inputs, train
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.gpu]
 
 LAYOUTS = [
     ((4, 8, 8, 64), -1, "bfloat16"),

@@ -198,6 +198,17 @@ def test_the_running_mean_arrives(mean, momentum, steps):
     assert abs(stats.mean[0].item() - mean) <= 3 * np.sqrt(ulp / np.sqrt(32))
 
 
+def test_equal_weights_hold_on_a_large_offset():
+    rng = np.random.default_rng(0)
+    xs = np.float32(
+        1e4 + rng.normal(size=(20_000, 2, 64)) / 4 + 3 * (rng.random((20_000, 1, 64)) < 0.3)
+    )
+    errors = scanned(RunningStats.init(64), xs, momentum=None).mean - np.float64(xs).mean((0, 1))
+    # Each rounding is unbiased and under an ulp, and the average forgets the early ones.
+    noise = np.spacing(np.float32(1e4)) * np.sqrt(len(xs) / 3) / 2
+    assert np.abs(errors).max() <= 4 * noise and abs(errors.mean()) <= 4 * noise / np.sqrt(64)
+
+
 def test_steady_batches_are_reached_exactly_and_momentum_one_moves_nothing():
     xs, near = np.tile(column(9998, 10002), (3_000, 1, 1)), RunningStats([9999], [4.0001])
     stats = scanned(near, xs, momentum=0.9999)

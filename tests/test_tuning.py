@@ -61,7 +61,7 @@ def test_none_picks_the_kernels_only_where_they_won(table):
 
 
 def test_the_shipped_table_comes_from_saved_runs():
-    runs = (Path(__file__).parent.parent / "bench" / "results").glob("*.table.json")
+    runs = (Path(__file__).parent.parent / "bench" / "results").rglob("*.table.json")
     assert set(_tuned.read(_tuned.PATH)) <= {row for run in runs for row in _tuned.read(run)}
 
 
@@ -69,13 +69,13 @@ def test_the_shipped_table_comes_from_saved_runs():
 def test_the_sweep_walks_to_the_fastest_right_config(xla_ms, wins, monkeypatch, tmp_path):
     case = Case((8192, 64), "float32", "add_relu")
     start = GpuConfig.default(8192, 64, 4)
-    goal = start._replace(ranges=4 * start.ranges)
+    goal = start._replace(ranges=2 * start.ranges, prefetch=None)
 
     def race(case, implementations, peers):
         times = dict.fromkeys(peers, 3.0) | {"xla": xla_ms}
         for name, config in implementations.items():
             if name != "xla" and config.columns == start.columns:  # the others give wrong values
-                times[name] = 1.0 + abs(config.ranges / goal.ranges - 1)
+                times[name] = 1.0 + abs(config.ranges / goal.ranges - 1) + bool(config.prefetch)
         timings = {name: Timing(ms, 0.01, 5, 0.0, None, None) for name, ms in times.items()}
         return Result(case, Method(2, 2, True), timings, {}, 0.0)
 
@@ -90,7 +90,7 @@ def test_the_sweep_walks_to_the_fastest_right_config(xla_ms, wins, monkeypatch, 
     path = tmp_path / "run.json"
     earlier = _tuned.Row(PROBLEM, 64, ONE_LAUNCH, True)
     _tuned.write(tune.table_path(path), [earlier, earlier._replace(rows=8192)])
-    tune.sweep([case], Report(path, ""), Deadline(), quick=False)
+    tune.sweep([case], Report(path, ""), Deadline())
     assert _tuned.read(tune.table_path(path)) == [earlier, _tuned.Row(PROBLEM, 8192, goal, wins)]
     assert checked[-1] == goal
 

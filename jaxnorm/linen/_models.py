@@ -13,6 +13,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxnorm import _drift, _probing, _recalibration
 from jaxnorm._drift import DriftReport
+from jaxnorm._executables import SharedJit
 from jaxnorm._layers import AS_FLAX, Held, Pooling, Probe, State, mean_of
 from jaxnorm._probing import Path, Probes, Selection, as_batch, as_batches, checked, selected
 from jaxnorm.linen._batch_norm import normalize
@@ -51,8 +52,9 @@ def recalibrate(
         **options: for `apply`, such as `training=False`, or a `method(model, batch)` that unpacks
             the batch. Any `rngs` are folded with each batch's number.
     """
-    states, measure = _prepare(model, variables, layers, options)
-    measured = (measure(batch, number)[0] for number, batch in enumerate(as_batches(batches)))
+    states, measure, rngs = _prepare(model, variables, layers, options)
+    numbered = enumerate(as_batches(batches))
+    measured = (measure(variables, rngs, batch, number)[0] for number, batch in numbered)
     return _with(variables, _recalibration.recalibrated(states, measured))
 
 
@@ -68,8 +70,9 @@ def drift_report(
 
     The arguments are those of `recalibrate`, for one batch.
     """
-    states, measure = _prepare(model, variables, layers, options)
-    return _drift.report(states, _probing.in_running_order(measure, as_batch(batch), 0))
+    states, measure, rngs = _prepare(model, variables, layers, options)
+    probes = _probing.in_running_order(measure, variables, rngs, as_batch(batch), 0)
+    return _drift.report(states, probes)
 
 
 def begin_pooling(variables: Mapping[str, Any]) -> Any:
@@ -110,12 +113,12 @@ def _with(variables: Mapping[str, Any], changes: Mapping[Path, State]) -> Any:
 
 def _prepare(
     model: nn.Module, variables: Mapping[str, Any], layers: Selection, options: dict[str, Any]
-) -> tuple[dict[Path, State], Callable[[Any, int], tuple[Probes, None]]]:
-    """The states of the selected layers, and a function that measures a numbered batch."""
+) -> tuple[dict[Path, State], SharedJit, Any]:
+    """The states of the selected layers, `_measure` of its last four arguments, and the `rngs`."""
     states = checked(_layers(variables))
     paths = selected(states, layers)
-    measure = _probing.compiled(_measure, model, paths, options)
-    return {path: states[path] for path in paths}, functools.partial(measure, variables)
+    measure = SharedJit(functools.partial(_measure, model, paths, options))
+    return {path: states[path] for path in paths}, measure, options.get("rngs")
 
 
 def _measure(
@@ -123,6 +126,7 @@ def _measure(
     paths: list[Path],
     options: dict[str, Any],
     variables: Mapping[str, Any],
+    rngs: Any,
     batch: Any,
     number: int,
 ) -> tuple[Probes, None]:
@@ -130,7 +134,7 @@ def _measure(
         path: {"probe": Probe.start(state["var"]) if path in paths else Held()}
         for path, state in _layers(variables).items()
     }
-    rngs = jax.tree.map(lambda key: jax.random.fold_in(key, number), options.get("rngs"))
+    rngs = jax.tree.map(lambda key: jax.random.fold_in(key, number), rngs)
     options = options | {"rngs": rngs, "mutable": DenyList("params")}
     with nn.intercept_methods(_in_place_of_flax):
         _, changed = model.apply(_with(variables, probes), batch, **options)

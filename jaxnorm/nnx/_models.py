@@ -9,6 +9,7 @@ from flax import nnx
 
 from jaxnorm import _drift, _probing, _recalibration
 from jaxnorm._drift import DriftReport
+from jaxnorm._executables import SharedJit
 from jaxnorm._layers import AS_FLAX, Pooling, Probe, State, state_names
 from jaxnorm._probing import Path, Probes, Selection, as_batch, as_batches, name_of, selected
 from jaxnorm.nnx._batch_norm import BatchNorm, allow_float64
@@ -103,15 +104,18 @@ def recalibrate(
             to unpack the batch.
         **options: for that call. Any `nnx.Rngs` among them are copied, like the model's own.
     """
-    states, measure, first_streams = _prepare(model, layers, method, options)
+    states, measure, (rest, first_streams) = _prepare(model, layers, method, options)
 
     def measured(streams: Any) -> Iterator[Probes]:
         for batch in as_batches(batches):
-            probes, streams = measure(streams, batch)
+            probes, streams = measure(rest, streams, batch)
             yield probes
 
     modules = _batch_norms(model)
-    for path, values in _recalibration.recalibrated(states, measured(first_streams)).items():
+    # NNX keeps one layer's statistics flat, so more axes mean a stack of layers.
+    stacked = [path for path, state in states.items() if state["mean"].ndim > 1]
+    changes = _recalibration.recalibrated(states, measured(first_streams), stacked)
+    for path, values in changes.items():
         _set(modules[path], values)
 
 
@@ -127,8 +131,8 @@ def drift_report(
 
     The arguments are those of `recalibrate`, for one batch.
     """
-    states, measure, streams = _prepare(model, layers, method, options)
-    return _drift.report(states, _probing.in_running_order(measure, streams, as_batch(batch)))
+    states, measure, variables = _prepare(model, layers, method, options)
+    return _drift.report(states, _probing.in_running_order(measure, *variables, as_batch(batch)))
 
 
 @contextlib.contextmanager
@@ -187,8 +191,8 @@ def _check_none_bridged(model: Any) -> None:
         if isinstance(module, nnx.bridge.ToNNX) and nnx.state(module, nnx.BatchStat):
             raise TypeError(
                 f"The Linen module at {name_of(path)} has running statistics, which jaxnorm.nnx "
-                "cannot reach through nnx.bridge. Use jaxnorm.linen on that module, and here pass "
-                "only the NNX part of the model, or name it in `layers`."
+                "cannot reach through nnx.bridge. Use jaxnorm.linen on that module. Here, pass "
+                "only the NNX part, or name that in `layers` and run the Linen one as at inference."
             )
 
 
@@ -207,8 +211,8 @@ def _set(layer: Any, values: State) -> None:
 
 def _prepare(
     model: Any, layers: Selection, method: _Method, options: dict[str, Any]
-) -> tuple[dict[Path, State], Callable[[Any, Any], tuple[Probes, Any]], Any]:
-    """The states of the selected layers, a function that measures a batch, and its random streams.
+) -> tuple[dict[Path, State], SharedJit, tuple[Any, Any]]:
+    """The states of the selected layers, `_measure` of its last three arguments, and the first two.
 
     It runs a copy of the model. Under `jit`, not even a closure in it can change the original.
     """
@@ -219,15 +223,17 @@ def _prepare(
     rngs = {name: v for name, v in options.items() if isinstance(v, nnx.Rngs | nnx.RngStream)}
     copy, rngs = nnx.clone((model, rngs))
     copies = _batch_norms(convert(copy))
-    _check_ours(copies, _CHANGE_ITS_BASE)
+    _check_ours({path: copies[path] for path in paths}, _CHANGE_ITS_BASE)
     for path, layer in copies.items():
-        layer.frozen = layer.frozen or path not in paths
-        layer.probe = nnx.BatchStat(Probe.start(layer.var[...]))
+        if path in paths:
+            layer.probe = nnx.BatchStat(Probe.start(layer.var[...]).noting(frozen=layer.frozen))
+        else:  # A subclass of Flax's layer knows only the second.
+            layer.frozen = layer.use_running_average = True
     graph, state = nnx.split((copy, rngs))
     streams, rest = nnx.split_state(state, nnx.RngState, ...)
     others = {name: value for name, value in options.items() if name not in rngs}
-    measure = _probing.compiled(_measure, graph, paths, method, others)
-    return {path: states[path] for path in paths}, functools.partial(measure, rest), streams
+    measure = SharedJit(functools.partial(_measure, graph, paths, method, others))
+    return {path: states[path] for path in paths}, measure, (rest, streams)
 
 
 def _measure(

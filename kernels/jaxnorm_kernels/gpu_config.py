@@ -14,9 +14,9 @@ MOST_COLUMNS = 128
 SECTOR_BYTES, _LINE_BYTES = 32, 128
 
 # These are reasoned from an H100's data sheet, not measured.
-_MULTIPROCESSORS = 132
+MULTIPROCESSORS = 132
 # Two blocks fit a multiprocessor however many registers they use, so there is no partial wave.
-_BLOCKS = 2 * _MULTIPROCESSORS
+_BLOCKS = 2 * MULTIPROCESSORS
 # With those, 32 KB are in flight on each multiprocessor, which covers the latency.
 _UNROLL = 8
 # Up to here a block goes through a slab of one sector in four steps: less than a launch costs.
@@ -57,7 +57,7 @@ class GpuConfig(NamedTuple):
         if rows > _SLAB_ROWS:
             return cls._in_ranges(rows, channels, itemsize)
         # Strips for every multiprocessor, unless their tiles would be higher than the matrix.
-        wide = min(max(channels // _MULTIPROCESSORS, sector), line)
+        wide = min(max(channels // MULTIPROCESSORS, sector), line)
         fits = -(-THREADS * ACCESS_BYTES // itemsize // rows)
         columns = max(1 << (wide.bit_length() - 1), 1 << (fits - 1).bit_length())
         return cls(min(columns, MOST_COLUMNS), ranges=1)
@@ -71,7 +71,7 @@ class GpuConfig(NamedTuple):
         widths = [size // itemsize for size in (_LINE_BYTES, _LINE_BYTES // 2, SECTOR_BYTES)]
         full = [
             cls(width, ranges=1).with_blocks(blocks, rows, channels)
-            for blocks in (_BLOCKS, _MULTIPROCESSORS)
+            for blocks in (_BLOCKS, MULTIPROCESSORS)
             for width in widths
         ]
         return next((config for config in full if config.ranges <= most), cls(widths[-1], most))

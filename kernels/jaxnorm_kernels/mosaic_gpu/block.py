@@ -208,7 +208,8 @@ class BlockRows:
             return [tile != 0 for tile in values] if ref.dtype == jnp.int8 else values
 
         refs, tree = jax.tree.flatten(self.refs, is_leaf=are_bits)
-        return [tree.unflatten(tiles) for tiles in zip(*map(decode, refs, loaded), strict=True)]
+        parts = zip(*map(decode, refs, loaded), strict=True)
+        return [jax.tree.unflatten(tree, tiles) for tiles in parts]
 
     def _tile_type(self, ref: Any) -> jax.ShapeDtypeStruct:
         dtype = jnp.bool_ if are_bits(ref) or ref.dtype == jnp.int8 else ref.dtype
