@@ -24,8 +24,8 @@ PARITY = [sys.executable, "-m", "jaxnorm", "--implementation"]
 _SANITIZER_OPTIONS = "--kernel-name kns=jaxnorm --report-api-errors no --error-exitcode 1"
 _PEERS = (*FLAX, "torch", "copy", "floor")
 _DEFAULT, _KERNELS = "jaxnorm", "jaxnorm:mosaic_gpu"
-# The checks get this share of the time, and the rest of the end is for the plot.
-_CHECKS_SHARE, _WORK_SHARE = 0.25, 0.95
+# These are shares of the time. What the work leaves is for the imports and the plot.
+_SANITIZER_SHARE, _WORK_SHARE = 0.25, 0.95
 # These are generous guesses at a worker's GPU memory: its CUDA contexts, its arrays as a multiple
 # of x, and a model's activations.
 _CONTEXT_BYTES, _ARRAYS_PER_CASE, _MODEL_BYTES = 3 * 2**29, 40, 2**34
@@ -52,7 +52,7 @@ def main(argv: list[str]) -> int:
     if not has_torch():
         print("PyTorch, and so cuDNN, sits out: it is not installed, or cannot use this device.")
 
-    checks = report.header["checks"] = _run_checks(args.out, deadline.share(_CHECKS_SHARE))
+    checks = report.header["checks"] = _run_checks(args.out, deadline)
     report.header["lost"] = lost = []
     # A wrong kernel is not timed, but the default, which every user gets, still is.
     kernels = checks["parity-mosaic_gpu"] == "passed"
@@ -89,13 +89,15 @@ def _run_checks(folder: Path, deadline: Deadline) -> dict[str, str]:
             commands[tool] = [sanitizer, *options, *PARITY, "mosaic_gpu"]
     else:
         print("compute-sanitizer is not on the PATH, so it sits out.")
-    processes, verdicts = {}, {}
+    processes, verdicts, soon = {}, {}, deadline.share(_SANITIZER_SHARE)
     for name, command in commands.items():
         with (folder / f"{name}.txt").open("w") as log:
             processes[name] = subprocess.Popen(command, stdout=log, stderr=log, process_group=0)
     for name, process in processes.items():
+        # Nothing is timed without parity, so only the sanitizer is cut short.
+        limit = deadline if name.startswith("parity") else soon
         try:
-            verdicts[name] = "failed" if process.wait(deadline.left()) else "passed"
+            verdicts[name] = "failed" if process.wait(limit.left()) else "passed"
         except subprocess.TimeoutExpired:
             workers.kill_group(process)
             verdicts[name] = "unfinished"

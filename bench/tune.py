@@ -13,7 +13,13 @@ from bench.deadline import Deadline
 from bench.race import FLAX, Result, race
 from bench.report import Report
 from jaxnorm import _tuned, testing
-from jaxnorm_kernels.gpu_config import MOST_COLUMNS, MULTIPROCESSORS, SECTOR_BYTES, GpuConfig
+from jaxnorm_kernels.gpu_config import (
+    MOST_COLUMNS,
+    MULTIPROCESSORS,
+    RESIDENT_BLOCKS,
+    SECTOR_BYTES,
+    GpuConfig,
+)
 
 # A win must be this large at least, and larger than both spreads together.
 _LEAST_GAIN = 0.03
@@ -72,25 +78,19 @@ def neighbours(config: GpuConfig, case: Case) -> list[GpuConfig]:
         found = [other.with_blocks(blocks, rows, channels) for other in found]
     found += [config._replace(ranges=r) for r in (config.ranges // 2, config.ranges * 2) if r]
     found += [config._replace(prefetch=None if config.prefetch else "cache")]
-    bits = case.form == "add_relu"
-    if not bits:  # Bits fix the unrolling at 8, and leave no registers to prefetch into.
+    if (
+        case.form != "add_relu"
+    ):  # Bits fix the unrolling at 8, and leave no registers to prefetch into.
         unrolls = (config.unroll // 2, config.unroll * 2)
         found += [config._replace(unroll=unroll) for unroll in unrolls if 2 <= unroll <= 16]
         found += [config._replace(prefetch="registers")]
-        # With half the loads in each block, twice the blocks may fit.
-        found += [config._replace(ranges=2 * config.ranges, unroll=max(unrolls[0], 2))]
     if channels % sector:
         found += [config._replace(fold=not config.fold).with_blocks(blocks, rows, channels)]
     elif channels >= 32 * sector:  # enough slabs to be worth a try
         found += [config._replace(columns=sector, ranges=1)]
     # A second wave of blocks would repeat the merge, and end with most of the GPU idle.
-    multiprocessors = getattr(jax.devices()[0], "core_count", MULTIPROCESSORS)
-    found = [
-        other
-        for other in found
-        if other.ranges * other.strips(rows, channels)
-        <= max(multiprocessors * other.blocks_per_multiprocessor(bits=bits), blocks)
-    ]
+    resident = RESIDENT_BLOCKS * getattr(jax.devices()[0], "core_count", MULTIPROCESSORS)
+    found = [c for c in found if c.ranges * c.strips(rows, channels) <= max(resident, blocks)]
     # Configs that are rounded to the same grid are one program.
     grids = {
         other._replace(

@@ -111,6 +111,20 @@ def test_what_fails_parity_is_not_timed(check, failing, timed):
 
 
 @pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("script", "verdict", "status"), [("exit 1", "failed", 1), ("sleep 600", "unfinished", 0)]
+)
+def test_the_sanitizers_verdict_is_kept(check, script, verdict, status, monkeypatch, tmp_path):
+    sanitizer = tmp_path / "compute-sanitizer"
+    sanitizer.write_text(f"#!/bin/sh\n{script}\n")
+    sanitizer.chmod(0o755)
+    monkeypatch.setattr(gpu_check.shutil, "which", lambda _: str(sanitizer))
+    monkeypatch.setattr(gpu_check, "_SANITIZER_SHARE", 0.5 if status else 0)
+    got, results = check()
+    assert (got, results["checks"]["memcheck"], results["complete"]) == (status, verdict, True)
+
+
+@pytest.mark.kernel
 def test_a_winner_that_fails_the_oracle_stays_out_of_the_table(check, tmp_path):
     status, results = check(oracle=AssertionError("dx is off"))
     assert status == 1 and "dx is off" in results["lost"][0]

@@ -17,7 +17,6 @@ import h100
 import jaxnorm
 import support
 from bench import suites, tune
-from bench.cases import Case
 from jaxnorm_kernels import Reduction, TwoPasses, bits
 from jaxnorm_kernels.gpu_config import GpuConfig
 from jaxnorm_kernels.whole_array import PORTABLE
@@ -59,8 +58,6 @@ class Compiled(NamedTuple):
     xla_launches: list[int]
     """The size of each one's largest result."""
     ptx: list[str]
-    registers: int
-    """The most that a thread of any kernel uses."""
 
 
 @pytest.fixture
@@ -76,7 +73,7 @@ def compile_step(tmp_path, monkeypatch):
         assert set(re.findall(r"(\d+) bytes spill (?:stores|loads)", reports)) == {"0"}
         sizes = [launch.largest for launch in launches if not launch.is_kernel]
         ptx = [path.read_text() for path in tmp_path.glob("*.ptx")]
-        return Compiled(kernels, sizes, ptx, max(map(int, re.findall(r"Used (\d+) reg", reports))))
+        return Compiled(kernels, sizes, ptx)
 
     return compile_step
 
@@ -162,16 +159,20 @@ def test_the_summaries_cost_under_a_tenth_of_x(case):
     grid = Grid.choose(GpuConfig.default(*matrix, itemsize), matrix, itemsize, bits=False)
     written = 4 * 4 * grid.ranges * case.channels if grid.ranges > 1 else 0
     assert written + grid.ranges * written <= case.nbytes / 10
-    assert grid.ranges * grid.strips >= 120, "the price must not be an idle GPU"
+    assert grid.ranges == 1 or grid.ranges * grid.strips >= 120, "the price must not be an idle GPU"
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_the_sweep_tries_only_grids_that_are_resident_at_once(compile_step, dtype):
-    case = Case((128, 56, 56, 256), dtype)
-    blocks = {c: c.ranges * c.strips(128 * 56 * 56, 256) for c in tune.candidates(case).values()}
-    (crowded,) = (config for config, count in blocks.items() if count > 2 * 132)
-    registers = compile_step(case.shape, dtype, "relu", implementation=crowded).registers
-    assert blocks[crowded] <= 132 * (2**16 // (128 * registers))
+def test_the_sweep_tries_only_grids_that_are_resident_at_once():
+    for case in suites.cases("resnet", on_cpu=False, forms=["relu", "add_relu"]):
+        rows, configs = math.prod(case.shape[:-1]), tune.candidates(case).values()
+        assert max(c.ranges * c.strips(rows, case.channels) for c in configs) <= 2 * 132
+        assert {config.prefetch for config in configs} >= {"cache", None}
+
+
+def test_prefetching_to_registers_compiles_without_spills(compile_step):
+    config = GpuConfig(64, ranges=66, prefetch="registers")
+    compiled = compile_step((128, 56, 56, 256), "bfloat16", "relu", implementation=config)
+    assert compiled.kernels == 4 and "prefetch.global" not in "".join(compiled.ptx)
 
 
 def test_less_than_a_tile_compiles(compile_step):

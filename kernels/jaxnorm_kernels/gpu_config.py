@@ -15,8 +15,9 @@ SECTOR_BYTES, _LINE_BYTES = 32, 128
 
 # These are reasoned from an H100's data sheet, not measured.
 MULTIPROCESSORS = 132
-# Two blocks fit a multiprocessor however many registers they use, so there is no partial wave.
-_BLOCKS = 2 * MULTIPROCESSORS
+# Two blocks fit a multiprocessor however many registers they use. A third often does not.
+RESIDENT_BLOCKS = 2
+_BLOCKS = RESIDENT_BLOCKS * MULTIPROCESSORS
 # With those, 32 KB are in flight on each multiprocessor, which covers the latency.
 _UNROLL = 8
 # Up to here a block goes through a slab of one sector in four steps: less than a launch costs.
@@ -85,11 +86,6 @@ class GpuConfig(NamedTuple):
     def strips(self, rows: int, channels: int) -> int:
         width = channels * self.rows_to_fold(rows, channels)
         return width // math.gcd(width, self.columns)
-
-    def blocks_per_multiprocessor(self, *, bits: bool) -> int:
-        """How many surely fit its registers at once, with a ReLU or no activation."""
-        # Four blocks have 128 registers for each thread. Two have as many as a thread can use.
-        return 4 if self.unroll <= 4 and self.prefetch != "registers" and not bits else 2
 
     def with_blocks(self, blocks: int, rows: int, channels: int) -> Self:
         """With as many ranges as give up to that many blocks."""
