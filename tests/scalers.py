@@ -1,12 +1,18 @@
 """Data and comparisons that the tests of the scalers share."""
 
+import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from jaxnorm import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler, Whitener
 from support import assert_close
 
 STREAMING = [StandardScaler, MinMaxScaler, MaxAbsScaler, Whitener]
 ALL = [*STREAMING, RobustScaler]
+# NumPy data is worked on by NumPy, and JAX arrays by XLA.
+on_host_and_device = pytest.mark.parametrize(
+    "convert", [np.asarray, jnp.asarray], ids=["np", "jax"]
+)
 
 
 def table(rows=60, seed=0):

@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import arrays
 from sklearn.preprocessing import normalize
 
 from jaxnorm import squash, unit_norm, unsquash
-from scalers import assert_scaled, table, with_gaps
+from scalers import assert_scaled, on_host_and_device, table, with_gaps
 from support import assert_close
 
 # Each function, and the size of input up to which float32 can tell its results apart.
@@ -22,26 +22,28 @@ MAPS = {
 
 
 @pytest.mark.parametrize("norm", ["l1", "l2", "max"])
-def test_unit_norm(norm):
+@on_host_and_device
+def test_unit_norm(norm, convert):
     x = with_gaps(table())
     x[0] = 0
     want = np.where(np.isnan(x), np.nan, normalize(np.nan_to_num(x.astype(float)), norm))
     for factor in (1, 2.0**-100, 2.0**124):
-        assert_scaled(unit_norm(x * np.float32(factor), norm=norm), want)
+        assert_scaled(unit_norm(convert(x * np.float32(factor)), norm=norm), want)
     assert_scaled(unit_norm(x.T.astype(float) * 1e300, 0, norm=norm).T, want)
     assert np.isfinite(jax.grad(lambda x: jax.numpy.nansum(unit_norm(x, norm=norm)))(x)).all()
 
 
 @pytest.mark.parametrize("kind", MAPS)
+@on_host_and_device
 @settings(max_examples=20)
 @given(arrays(np.float32, 32, elements=st.integers(-4096, 4096)))
-def test_a_map_keeps_the_order_and_its_inverse_undoes_it(kind, steps):
+def test_a_map_keeps_the_order_and_its_inverse_undoes_it(kind, convert, steps):
     function, size = MAPS[kind]
     x = np.sort(steps) * np.float32(size / 4096)
-    y = squash(x, kind)
+    y = squash(convert(x), kind)
     assert_close(y, function(x.astype(float)))
     np.testing.assert_array_equal(np.sign(np.diff(y)), np.sign(np.diff(x)))
-    assert_close(unsquash(y, kind), x, size=size)
+    assert_close(unsquash(convert(y), kind), x, size=size)
 
 
 @pytest.mark.parametrize("kind", MAPS)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+from flax import serialization
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -15,8 +16,8 @@ from sklearn import preprocessing
 
 import jaxnorm
 from jaxnorm import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler, Whitener
-from jaxnorm._scaling import running
-from scalers import ALL, STREAMING, assert_scaled, exact, table, with_gaps
+from jaxnorm._scaling import host
+from scalers import ALL, STREAMING, assert_scaled, exact, on_host_and_device, table, with_gaps
 from support import assert_close
 
 CENTRING = [StandardScaler, MinMaxScaler, RobustScaler, Whitener]
@@ -37,12 +38,15 @@ PER_FEATURE = [StandardScaler, MinMaxScaler, MaxAbsScaler, RobustScaler]
         (RobustScaler, {"with_centering": False, "with_scaling": False}),
     ],
 )
-def test_it_matches_scikit_learn(kind, options):
+@on_host_and_device
+def test_it_matches_scikit_learn(kind, options, convert):
     x, new = with_gaps(table()), with_gaps(2 * table(seed=2))
-    ours = kind.fit(x, **options)
+    ours = kind.fit(convert(x), **options)
     theirs = getattr(preprocessing, kind.__name__)(**options).fit(x.astype(np.float64))
-    assert_scaled(ours.transform(new), theirs.transform(new.astype(np.float64)))
-    assert_scaled(ours.inverse_transform(new), theirs.inverse_transform(new.astype(np.float64)))
+    assert_scaled(ours.transform(convert(new)), theirs.transform(new.astype(np.float64)))
+    assert_scaled(
+        ours.inverse_transform(convert(new)), theirs.inverse_transform(new.astype(np.float64))
+    )
     for name in ("mean", "var", "scale", "center", "data_min", "data_max", "max_abs"):
         if hasattr(ours, name) and getattr(theirs, f"{name}_", None) is not None:
             assert_close(getattr(ours, name), getattr(theirs, f"{name}_"), name=name)
@@ -59,19 +63,23 @@ def test_channels_first_images(kind):
     assert_scaled(scaler.transform(images[0, :, :2]), np.asarray(y[0, :, :2]))
 
 
-def test_one_shot_functions():
-    x = with_gaps(table())
+@on_host_and_device
+def test_one_shot_functions(convert):
+    x = convert(with_gaps(table()))
     assert_scaled(jaxnorm.standardize(x), exact(StandardScaler, x))
     assert_scaled(jaxnorm.min_max(x, feature_range=(2, 4)), 2 + 2 * exact(MinMaxScaler, x))
     assert_scaled(jaxnorm.whiten(x), exact(Whitener, x))
     assert_scaled(jaxnorm.standardize(x, None).ravel(), exact(StandardScaler, x.ravel()))
     assert_scaled(jaxnorm.min_max(x.T, -1).T, exact(MinMaxScaler, x))
+    with pytest.raises(ValueError, match="holds an infinity"):
+        jaxnorm.standardize(x * np.inf)
 
 
 @pytest.mark.parametrize("kind", ALL)
 @pytest.mark.parametrize("factor", [1e-8, 2.0**-100, 2.0**100])
-def test_no_spread_is_too_small_or_too_large(kind, factor):
-    x = table() * np.float32(factor)
+@on_host_and_device
+def test_no_spread_is_too_small_or_too_large(kind, factor, convert):
+    x = convert(table() * np.float32(factor))
     assert_scaled(kind.fit(x).transform(x), exact(kind, x))
 
 
@@ -85,8 +93,9 @@ def test_a_spread_of_a_few_ulps(kind):
 
 
 @pytest.mark.parametrize("kind", PER_FEATURE)
-def test_a_constant_feature_is_shifted_and_not_scaled(kind):
-    x = np.tile(np.float32([0, 1000.1, -1 / 3]), (60, 1))
+@on_host_and_device
+def test_a_constant_feature_is_shifted_and_not_scaled(kind, convert):
+    x = convert(np.tile(np.float32([0, 1000.1, -1 / 3]), (60, 1)))
     scaler = kind.fit(x)
     if kind is not RobustScaler:
         scaler = scaler.update(x, sample_weight=np.linspace(0.1, 1, 60)).merge(scaler)
@@ -105,7 +114,7 @@ def test_host_values_that_float32_cannot_resolve(kind, offset, step):
     small = np.round(table() * 50 + 1000)
     x = offset + small.astype(type(offset)) * step
     scaler = kind.fit(x)
-    assert {leaf.dtype.name for leaf in jax.tree.leaves(scaler)} <= {"float32", "bool"}
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(scaler)} <= {"float32", "int32", "bool"}
     assert_scaled(scaler.transform(x), exact(kind, small))
     if kind is not RobustScaler:
         assert_scaled(
@@ -158,6 +167,7 @@ def test_a_frame_of_mixed_columns(kind):
         (lambda x: pd.DataFrame(x), "float32"),
         (lambda x: np.ma.masked_equal(x, 255), "float32"),
         (lambda x: (x * 200).astype(np.float16), "float16"),  # its squares overflow float16
+        (lambda x: pd.DataFrame(x, dtype=np.float16), "float16"),
         (lambda x: jnp.asarray(x, jnp.bfloat16), "bfloat16"),
     ],
 )
@@ -180,10 +190,11 @@ def test_float64_with_x64_on(kind):
 
 @pytest.mark.parametrize("kind", ALL)
 def test_large_input_goes_in_pieces(kind, monkeypatch):
-    monkeypatch.setattr(running, "_PIECE_BYTES", 2**14)
+    monkeypatch.setattr(host, "_BLOCK_VALUES", 2**9)
+    monkeypatch.setattr(host, "_FEWEST_CUT_VALUES", 0)
     x = with_gaps(table(5000))
     mask = np.arange(5000)[:, None] % 5 > 0
-    assert len(running.Mode.of(x, None, x.dtype).pieces(x, (0,), 2048)) > 1
+    assert len(host.Blocks(x, (0,), fold=False, product=True).indices) > 1
     scaler = kind.fit(np.where(mask, x, np.inf), mask=mask)
     y = scaler.transform(jnp.asarray(x))
     assert isinstance(y, jax.Array)
@@ -209,10 +220,13 @@ def test_order_is_kept_and_the_inverse_undoes(kind, x):
         assert_close(back, original)
 
 
+@on_host_and_device
 @settings(max_examples=60)
 @given(columns, st.sampled_from([(0, 1), (-1, 1), (0.1, 0.7)]))
-def test_the_extremes_land_exactly_on_the_ends(x, ends):
+def test_the_extremes_land_exactly_on_the_ends(convert, x, ends):
     x = np.where(np.abs(x) < 2.0**-40, 0, x)
+    # Values within a few ulps of each other are a constant.
+    x = convert(np.where(np.ptp(x, axis=0) > 2.0**-19 * np.abs(x).max(0), x, x[0]))
     varies = np.ptp(x, axis=0) > 0
     y = np.asarray(jaxnorm.min_max(x, feature_range=ends))
     assert (y.min(0) == np.float32(ends[0])).all()
@@ -259,17 +273,20 @@ def test_bad_data_is_refused(kind):
         with pytest.raises(ValueError, match="needs at least one value"):
             kind.fit(empty)
     for value in (np.inf, -np.inf):
-        with pytest.raises(ValueError, match="holds an infinity"):
-            kind.fit(np.where(x > 8, value, x))
+        for xp in (np, jnp):
+            with pytest.raises(ValueError, match="holds an infinity"):
+                kind.fit(xp.where(x > 8, value, x))
     for factor in (1e300, 1e-300):
         with pytest.raises(ValueError, match="beyond the range of float32"):
             kind.fit(x.astype(np.float64) * factor)
     with pytest.raises(TypeError, match="got dtype <U1"):
         kind.fit([["a"]])
-    with pytest.raises(TypeError, match="column 'when' has dtype datetime"):
-        kind.fit(pd.DataFrame({"when": pd.to_datetime(["2020-01-01"])}))
+    with pytest.raises(TypeError, match="Column 'city' of x must hold numbers"):
+        kind.fit(pd.DataFrame({"age": [1], "city": ["Rome"]}))
     with pytest.raises(ValueError, match="mask must broadcast"):
         kind.fit(x, mask=x[:, 0] > 0)
+    with pytest.raises(ValueError, match="ambiguous"):
+        kind.fit(x[:3], mask=[True, True, False])
 
 
 @pytest.mark.parametrize("kind", ALL)
@@ -289,6 +306,15 @@ def test_a_traced_infinity_is_missing(kind):
         (lambda x: StandardScaler.init(-1), "must be a size"),
         (lambda x: StandardScaler.init(3).merge(StandardScaler.init(2)), "one shape"),
         (lambda x: MinMaxScaler.init(3).merge(MinMaxScaler.init(3, clip=True)), "one clip"),
+        (lambda x: StandardScaler.init(3).merge(StandardScaler.init(3, clip=5)), "one clip"),
+        (lambda x: StandardScaler.fit(x, clip=0), "clip must be positive"),
+        (lambda x: StandardScaler.init(["a", "a"]), "a name of its own"),
+        (lambda x: StandardScaler.from_moments(0, -1), "var must not be negative"),
+        (lambda x: StandardScaler.from_moments(np.nan, 1), "mean must be finite"),
+        (lambda x: StandardScaler.from_moments(0, 1, count=0), "count must be positive"),
+        (lambda x: StandardScaler.from_moments([0, 0], [1] * 3), "must have one shape"),
+        (lambda x: StandardScaler.from_moments([0], 1, columns=[*"ab"]), "must have one shape"),
+        (lambda x: MinMaxScaler.from_range(1, 0), "must not be below data_min"),
         (lambda x: MinMaxScaler.fit(x, feature_range=(1, 0)), "rising"),
         (lambda x: RobustScaler.fit(x, quantile_range=(50, 101)), "percentiles"),
         (lambda x: Whitener.fit(x, n_components=2), 'needs method="pca"'),
@@ -300,3 +326,90 @@ def test_a_traced_infinity_is_missing(kind):
 def test_bad_arguments_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call(table())
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 1), (1, 3, 1, 1)])
+def test_a_scaler_from_known_constants(shape):
+    mean, std = np.reshape([0.485, 0.456, 0.406], shape), np.reshape([0.229, 0.224, 0.225], shape)
+    images = table().reshape(2, 3, 5, 6)
+
+    def standardized(mean, var):
+        return StandardScaler.from_moments(mean, var).transform(images)
+
+    for call in (standardized, jax.jit(standardized)):
+        assert_close(call(mean, std**2), (images - mean) / std)
+    pixels = MinMaxScaler.from_range(0, 255, feature_range=(-1, 1))
+    assert_close(pixels.transform(np.uint8([0, 51, 255])), [-1, -0.6, 1])
+
+
+def test_a_scaler_from_scikit_learn_goes_on_as_it_would():
+    x, more = (pd.DataFrame(table(seed=s).astype(float) + 1e9, columns=[*"abc"]) for s in (0, 2))
+    standard, ranges = preprocessing.StandardScaler().fit(x), preprocessing.MinMaxScaler().fit(x)
+    names, count = standard.feature_names_in_, standard.n_samples_seen_
+    for ours in (
+        StandardScaler.from_moments(standard.mean_, standard.var_, count=count, columns=names),
+        StandardScaler.from_moments(x.mean(), x.var(ddof=0)[::-1], count=x.count()),
+        MinMaxScaler.from_range(ranges.data_min_, ranges.data_max_, columns=names),
+    ):
+        want = exact(type(ours), pd.concat([x, more]) - 1e9, x - 1e9)
+        # The given means are rounded to float64, which is as coarse as float32 is for the rest.
+        assert_scaled(ours.update(more[[*"cab"]]).transform(x), want)
+
+
+def test_known_moments_take_no_data_without_their_count():
+    x, scaler = table(), StandardScaler.from_moments([0, 1, 2], 4)
+    assert np.isnan(scaler.count).all()
+    for call in (lambda: scaler.update(x), lambda: StandardScaler.fit(x).merge(scaler)):
+        with pytest.raises(ValueError, match="Pass count to from_moments"):
+            call()
+    assert np.isnan(jax.jit(StandardScaler.update)(scaler, x).transform(x)).all()
+
+
+def test_a_clipped_scaler_stays_within_its_bound():
+    x, new = table(), with_gaps(3 * table(seed=2))
+    empty = StandardScaler.init(3, clip=2)
+    want = np.clip(exact(StandardScaler, x, new), -2, 2)
+    for scaler in (
+        StandardScaler.fit(x, clip=2),
+        jax.jit(StandardScaler.update)(empty, x),
+        empty.merge(empty.update(x)),
+    ):
+        loaded = serialization.from_bytes(StandardScaler.init(3), serialization.to_bytes(scaler))
+        assert_scaled(loaded.transform(new), want)
+        assert_scaled(loaded.transform(jnp.asarray(new)), want)
+    with pytest.raises(TypeError, match="clip must be a bound"):
+        StandardScaler.fit(x, clip=True)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float64])
+@on_host_and_device
+def test_the_dtype_of_the_result_can_be_chosen(dtype, convert):
+    x = table() + np.float32(1000)
+    y = StandardScaler.fit(x).transform(convert(x), dtype=dtype)
+    assert y.dtype == dtype
+    # The state, and so the scale, is float32.
+    assert_close(np.float32(y) if dtype == np.float64 else y, exact(StandardScaler, x))
+
+
+@pytest.mark.parametrize("kind", STREAMING[:3])
+def test_the_count(kind):
+    x = with_gaps(table())
+    for scaler in (kind.fit(x), kind.fit(jnp.asarray(x))):
+        np.testing.assert_array_equal(scaler.update(x).merge(scaler).count, 3 * (x == x).sum(0))
+    np.testing.assert_array_equal(kind.init(3).count, 0)
+
+
+def test_a_count_that_is_not_known_is_not_made_up():
+    assert np.isnan(MinMaxScaler.from_range(0, 1).update([2]).count)
+    assert not hasattr(RobustScaler.fit(table()), "count")
+
+
+def test_a_scaler_prints_as_one_line():
+    scaler = MinMaxScaler.fit(pd.DataFrame({"age": [1], "income": [2]}))
+    assert repr(scaler) == (
+        "MinMaxScaler(shape=(2,), dtype=float32, columns=('age', 'income'), "
+        "feature_range=[0. 1.], clip=False)"
+    )
+    for kind in ALL:
+        assert repr(kind.fit(table())).startswith(f"{kind.__name__}(shape=(3,), dtype=float32")
+        assert repr(jax.eval_shape(kind.fit, table())).startswith(kind.__name__)

@@ -15,7 +15,7 @@ from jax import P, lax
 import jaxnorm
 import support
 from jaxnorm import MaxAbsScaler, MinMaxScaler, Moments, RobustScaler, StandardScaler, Whitener
-from scalers import ALL, STREAMING, assert_scaled, exact, table, with_gaps
+from scalers import ALL, STREAMING, assert_scaled, exact, on_host_and_device, table, with_gaps
 from support import assert_close
 
 SAVED = Path(__file__).parent / "saved" / "scalers_v1.msgpack"
@@ -28,14 +28,15 @@ def test_any_split_and_merge_equals_one_fit(kind, owners, order):
     x = with_gaps(table()) + np.float32(1000)
     masks = [np.equal(owners, part)[:, None] for part in order]
     a, b, c = (kind.init(3).update(x, mask=mask) for mask in masks[:3])
-    merged = a.merge(b.update(x, mask=masks[3]).merge(c))
+    merged = a.merge(b.update(jnp.asarray(x), mask=masks[3]).merge(c))
     assert_scaled(merged.transform(x), exact(kind, x))
 
 
 @pytest.mark.parametrize("kind", STREAMING)
-def test_weights_count_samples(kind):
+@on_host_and_device
+def test_weights_count_samples(kind, convert):
     x, weights = table(), np.arange(60) % 4
-    scaler = kind.fit(x, sample_weight=weights)
+    scaler = kind.fit(convert(x), sample_weight=weights)
     assert_scaled(scaler.transform(x), exact(kind, np.repeat(x, weights, 0), x))
 
 
@@ -48,9 +49,10 @@ def test_weights_count_samples(kind):
         ([1, 2, 4, 1e30], [1, 1, 1, 1e-20]),
     ],
 )
-def test_weights_of_any_size(x, weights):
+@on_host_and_device
+def test_weights_of_any_size(x, weights, convert):
     x = np.float32(x)
-    got = jaxnorm.moments(x, sample_weight=weights)
+    got = jaxnorm.moments(convert(x), sample_weight=weights)
     assert_close(got.count, sum(weights))
     mean, std = (
         np.average(x.astype(float), 0, weights),
@@ -184,10 +186,12 @@ def test_state_fitted_with_x64_on_serves_with_it_off(kind):
     assert_scaled(jax.jit(kind.transform)(saved, x), exact(kind, small))
 
 
-def test_a_merge_out_of_range_is_refused():
-    low, high = (MinMaxScaler.fit(np.full((60, 3), end, np.float32)) for end in (-3e38, 3e38))
-    with pytest.raises(ValueError, match="beyond the range of float32"):
-        low.merge(high)
+@pytest.mark.parametrize("kind", [StandardScaler, MinMaxScaler])
+def test_a_merge_across_the_whole_range(kind):
+    x = np.float32([-3e38, 3e38])
+    low, high = kind.fit(x[:1]), kind.fit(x[1:])
+    for merge in (kind.merge, jax.jit(kind.merge)):
+        assert_scaled(merge(low, high).transform(x), exact(kind, x))
 
 
 def test_round_trips(tmp_path):
@@ -201,3 +205,11 @@ def test_round_trips(tmp_path):
     unpacked = serialization.from_bytes(templates(), serialization.to_bytes(scalers))
     for copy in (restored, jax.tree.map(jnp.asarray, unpacked)):
         chex.assert_trees_all_equal(copy, scalers, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, bool, jnp.bfloat16, np.float64])
+def test_a_traced_update_takes_any_dtype(dtype):
+    with jax.enable_x64(dtype is np.float64):
+        x = (np.round(table()) % 7).astype(dtype)
+        scaler = jax.jit(StandardScaler.update)(StandardScaler.init(3), x)
+        assert_close(scaler.mean, x.astype(float).mean(0))

@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.datasets import load_sample_image
 from sklearn.decomposition import PCA
 
 import jaxnorm
 from jaxnorm import Whitener
-from scalers import assert_scaled, exact, table
+from scalers import assert_scaled, exact, on_host_and_device, table
 from support import assert_close
+
+traced_fit = jax.jit(Whitener.fit, static_argnames="method")
 
 
 def covariance(y):
@@ -33,10 +36,11 @@ def test_pca_matches_scikit_learn(components):
 @given(st.lists(st.integers(-6, 6), min_size=3, max_size=3), st.sampled_from(["zca", "pca"]))
 def test_any_units_give_the_identity_and_come_back(exponents, method):
     units = np.float32(10.0 ** np.array(exponents))
-    whitener = Whitener.fit(table() * units, method=method)
-    y = whitener.transform(table() * units)
-    assert_close(covariance(y), np.eye(3))
-    assert_close(whitener.inverse_transform(y) / units, table())
+    for fit in (Whitener.fit, traced_fit):
+        whitener = fit(table() * units, method=method)
+        y = whitener.transform(table() * units)
+        assert_close(covariance(y), np.eye(3))
+        assert_close(whitener.inverse_transform(y) / units, table())
 
 
 def test_zca_is_right_when_units_differ_by_a_thousand():
@@ -59,21 +63,22 @@ def test_directions_without_variance_are_dropped(dtype):
 
     x = table().astype(dtype)
     x[:, 1], x[:, 2] = 0.1, x[:, 0] / 3
-    whitener = Whitener.fit(x)
-    y = whitener.transform(x)
-    assert_close(np.linalg.eigvalsh(covariance(y)), [0, 0, 1])
-    assert_close(whitener.inverse_transform(y), x)
+    for whitener in (Whitener.fit(x), traced_fit(x, method="zca")):
+        y = whitener.transform(x)
+        assert_close(np.linalg.eigvalsh(covariance(y)), [0, 0, 1])
+        assert_close(whitener.inverse_transform(y), x)
 
 
 def test_float64_data_keeps_its_weak_directions():
-    """Also through a merge. float32 cannot tell them from its own rounding."""
+    """Also through a merge. Traced float32 sums cannot tell them from their own rounding."""
     x = table().astype(np.float64)
     x[:, 1] = x[:, 0] + 1e-3 * x[:, 1]
     whitener = Whitener.fit(x)
     assert whitener.rank == whitener.merge(whitener).rank == 3
     condition = np.linalg.cond(np.corrcoef(x.T))
     assert_close(covariance(whitener.transform(x)), np.eye(3), size=condition**0.5)
-    assert whitener.update(x.astype(np.float32)).update(x).rank == 2
+    assert whitener.update(x.astype(np.float32)).update(x).rank == 3
+    assert jax.jit(Whitener.update)(whitener, x).update(x).rank == 2
 
 
 def test_more_features_than_samples():
@@ -110,3 +115,25 @@ def test_few_components_of_channels_first_input():
     assert_close(jnp.moveaxis(y, 1, -1).reshape(60, 2), flat.transform(x))
     back = jnp.moveaxis(whitener.inverse_transform(y), 1, -1).reshape(60, 3)
     assert_close(back, flat.inverse_transform(flat.transform(x)))
+
+
+@on_host_and_device
+def test_nearly_equal_float32_columns(convert):
+    z, w = np.random.default_rng(0).normal(size=(2, 1000))
+    x = np.float32([z, z + 0.002 * w]).T
+    condition = np.linalg.cond(np.corrcoef(x.T))
+    assert_close(covariance(jaxnorm.whiten(convert(x))), np.eye(2), size=condition**0.5)
+
+
+def test_the_rounding_of_float32_data_is_no_direction():
+    z = np.random.default_rng(0).normal(size=1000) + 1e4
+    assert Whitener.fit(np.float32([z, z / 3]).T).rank == 1
+
+
+def test_patches_of_a_photograph():
+    image = load_sample_image("flower.jpg")[:424]
+    patches = image.reshape(53, 8, 80, 8, 3).swapaxes(1, 2).reshape(-1, 192)
+    whitener = Whitener.fit(patches)
+    assert whitener.rank == 192
+    back = whitener.inverse_transform(whitener.transform(patches))
+    np.testing.assert_array_equal(np.rint(back), patches)

@@ -1,9 +1,9 @@
 """`transform` and `inverse_transform`, for every scaler."""
 
-import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,106 +11,193 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxnorm._scaling import inputs, running, words
-from jaxnorm._scaling.inputs import Shape
-from jaxnorm._scaling.running import Mode
-from jaxnorm._scaling.streaming import dtype_of
+from jaxnorm._arguments import is_traced
+from jaxnorm._pool import Pool
+from jaxnorm._scaling import host, inputs, tables, words
+from jaxnorm._scaling.arrays import (
+    Shape,
+    T,
+    Values,
+    are_known,
+    barrier,
+    headroom,
+    jit,
+    may_hold,
+    namespace,
+    on_host,
+)
+from jaxnorm._scaling.device import Job
+from jaxnorm._scaling.inputs import Axis, Batch
+from jaxnorm._scaling.state import State, check, dtype_of
+from jaxnorm._scaling.streaming import AxisName, Streaming, update_on_device
+from jaxnorm._scaling.tables import Table
+from jaxnorm._scaling.words import FLOAT32, FLOAT64
 
 
-class _OnTheClassOnly(classmethod):
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        def refuse(*args: Any, **kwargs: Any) -> None:
-            raise TypeError(
-                "fit makes a new scaler, which would not have this one's settings. Call "
-                f"{type(instance).__name__}.fit(x, **settings), or update(x) to add data."
-            )
+class Line(NamedTuple):
+    """The map `(x * shrink - centre) / width`, in which `shrink` keeps huge values in range."""
 
-        return super().__get__(instance, owner) if instance is None else refuse
+    shrink: Values | None
+    width: Values
+    centre: Sequence[Values]
+
+    @classmethod
+    def of(
+        cls, centre: Sequence[Values], upper: Sequence[Values], lower: Sequence[Values] = ()
+    ) -> "Line":
+        """The width is `upper - lower`, or 1 if that is not positive."""
+        xp, shrink = namespace(centre[0]), None
+        factor = headroom(xp.maximum(abs(centre[0]), abs(upper[0])))
+        if may_hold(factor != 1):
+            shrink = factor
+            centre, upper, lower = ([w * factor for w in n] for n in (centre, upper, lower))
+        width = words.difference(upper, lower) if lower else upper[0]
+        if may_hold(width <= 0):
+            width = xp.where(width <= 0, factor, width)
+        # Without the barrier, XLA would work all this out again for every row.
+        return barrier(cls(shrink, width, [centre[0], *filter(may_hold, centre[1:])]), xp)
 
 
-class Scaler:
-    """A mixin for named tuples.
-
-    A subclass has `shape`, the words of its `_centre()`, and `_scaled(d)` for distances from that,
-    which `_unscaled(y)` undoes.
-    """
-
+class Scaler(State):
     __slots__ = ()
 
-    def __init_subclass__(cls) -> None:
-        """Answers scikit-learn's `Scaler(**settings).fit(x)` with an error that gives our form."""
-        advice = f"Pass the settings with the data, as in {cls.__name__}.fit(x, **settings)."
-        subclass: Any = cls
-        from_fields = subclass.__new__
-
-        def new(cls: type, *fields: Any, **named: Any) -> Any:
-            try:
-                return from_fields(cls, *fields, **named)
-            except TypeError:
-                raise TypeError(f"A {cls.__name__} is not made from settings. {advice}") from None
-
-        subclass.__new__ = staticmethod(new)
-        if "fit" in vars(cls):
-            subclass.fit = _OnTheClassOnly(subclass.fit.__func__)
-
-    def transform(self, x: Any) -> Array:
+    def transform(self, x: object, *, dtype: DTypeLike | None = None) -> Array:
         """Scales one sample or any batch of them. NaN is passed on.
 
-        Returns:
-            An array of the float type of `x`, or of float32 for integers and booleans.
-        """
-        x = inputs.as_data(x)
-        rows, mode = inputs.row_axes(x, self._shapes()[0]), Mode.of(x, self, dtype_of(self))
-        dtype = inputs.result_dtype(x)
-        direction = _Direction(False, mode.known, jnp.promote_types(dtype, dtype_of(self)))
-        return running.apply(direction, self, x, rows, mode, dtype)
-
-    def inverse_transform(self, y: Any, *, dtype: DTypeLike | None = None) -> Any:
-        """Undoes `transform`.
-
         Args:
-            y: scaled values.
-            dtype: of the result, by default the float type of `y`. With x64 off, float64 gives a
-                NumPy array, which can resolve values on a large offset. That needs known values.
+            x: ends in the feature axes. A frame's columns are matched by name, and the result has
+                them in the fitted order.
+            dtype: of the result. By default it is the float type of `x`, or float32 for integers.
+                With x64 off, float64 gives a NumPy array, and needs values that are not traced.
         """
-        y = inputs.as_data(y, "y")
-        rows, mode = inputs.row_axes(y, self._shapes()[1]), Mode.of(y, self, dtype_of(self))
-        dtype = inputs.result_dtype(y) if dtype is None else jnp.dtype(dtype)
-        if dtype not in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64):
-            raise TypeError(f"dtype must be a float type, but got {dtype}.")
-        to_host = jax.dtypes.canonicalize_dtype(dtype) != dtype
-        if to_host and not mode.known:
-            raise ValueError("dtype=float64 inside a JAX transform needs jax_enable_x64.")
-        mode = mode._replace(dtype=dtype) if dtype == np.float64 else mode
-        x = running.apply(_Direction(True, mode.known, mode.dtype), self, y, rows, mode, dtype)
-        return np.asarray(x) if to_host else x
+        return self._apply(tables.read(x), dtype, inverse=False)
 
-    def _shapes(self) -> tuple[Shape, Shape]:
-        """As of statistics, for the input and for the output."""
-        return (self.shape,) * 2  # type: ignore[attr-defined]
+    def inverse_transform(self, y: object, *, dtype: DTypeLike | None = None) -> Array:
+        """Undoes `transform`. To resolve values on a large offset, ask for float64."""
+        return self._apply(tables.read(y, "y"), dtype, inverse=True)
 
-    def _spoilt(self, missing: Array, inverse: bool) -> Array:
-        """The results that the missing values reach."""
+    def _line(self, dtype: np.dtype) -> Line:
+        raise NotImplementedError
+
+    def _scaled(self, d: Values, width: Values) -> Values:
+        """Maps distances from the centre to results. It may overwrite `d`."""
+        d /= width
+        return d
+
+    def _unscaled(self, y: Values, width: Values) -> Values:
+        return y * width
+
+    def _shapes(self, inverse: bool) -> tuple[Shape, Shape]:
+        """The shapes of statistics for the input and for the output."""
+        return (self.shape,) * 2
+
+    def _affected(self, missing: Array, inverse: bool) -> Array:
+        """The results that depend on a missing value."""
         return missing
 
+    def _map(self, x: Sequence[Values], line: Line, inverse: bool) -> Values:
+        if inverse:
+            y = functools.reduce(operator.iadd, line.centre[::-1], self._unscaled(x[0], line.width))
+            return y if line.shrink is None else y / line.shrink
+        x = x if line.shrink is None else [word * line.shrink for word in x]
+        return self._scaled(words.difference(x, line.centre), line.width)
 
-@dataclasses.dataclass(frozen=True)
-class _Direction:
-    inverse: bool
-    known: bool
-    centred: np.dtype
-    """Of the arithmetic after centring, where a large offset is gone."""
+    def _apply(self, table: Table, asked: DTypeLike | None, *, inverse: bool) -> Array:
+        name, (before, after) = "y" if inverse else "x", self._shapes(inverse)
+        named = table.labels is not None and not (inverse and self._MIXES)
+        if named and (names := self.columns):
+            table = inputs.in_order(table, names, name)
+        x, state = table.values, dtype_of(self)
+        rows, known = inputs.row_axes(x.shape, before), are_known((self, x))
+        dtype = inputs.result_dtype(table) if asked is None else jnp.dtype(asked)
+        if dtype not in (FLOAT32, FLOAT64, jnp.float16, jnp.bfloat16):
+            raise TypeError(f"dtype must be a float type, but got {dtype}.")
+        beyond_jax = dtype == FLOAT64 and jax.dtypes.canonicalize_dtype(dtype) != dtype
+        if beyond_jax and not known:
+            raise ValueError("dtype=float64 inside a JAX transform needs jax_enable_x64.")
+        if not (known and (beyond_jax or isinstance(x, np.ndarray))):
+            job = Job.of(
+                x, rows, np.promote_types(state, FLOAT64 if dtype == FLOAT64 else FLOAT32), known
+            )
+            return _apply_on_device(self, job.words(x), job, inverse, dtype)
 
-    def __call__(self, scaler: Any, x: Sequence[Array]) -> Array:
-        if self.known:
-            return self._run(scaler, x)
-        # A NaN stays out of the arithmetic, where it would reach the gradients of other values.
-        missing = jnp.isnan(x[0])
-        result = self._run(scaler, [jnp.where(missing, 0, word) for word in x])
-        return jnp.where(scaler._spoilt(missing, self.inverse), jnp.nan, result)
+        scaler = on_host(self)
+        working = FLOAT64 if words.is_wide(x.dtype) or FLOAT64 in (dtype, state) else FLOAT32
+        if not inverse:
+            scaler._check_type(x)
+        with np.errstate(all="ignore"):
+            line = scaler._line(working)
 
-    def _run(self, scaler: Any, x: Sequence[Array]) -> Array:
-        centre = scaler._centre()
-        if self.inverse:
-            return functools.reduce(jnp.add, reversed(centre), scaler._unscaled(x[0]))
-        return scaler._scaled(words.difference(x, centre).astype(self.centred))
+            shrunk = [] if line.shrink is None else [line.shrink]
+
+            def of_block(block: np.ndarray, width: Values, *rest: Values) -> Values:
+                tiled = Line(rest[0] if shrunk else None, width, rest[len(shrunk) :])
+                return scaler._map(words.split(block, working), tiled, inverse)
+
+            result = host.empty(inputs.result_shape(x.shape, before, after), dtype)
+            order = host.rows_first(result.ndim, inputs.row_axes(result.shape, after))
+            vectors = [line.width, *shrunk, *line.centre]
+            host.map_rows(of_block, x, rows, vectors, result.transpose(order), product=self._MIXES)
+        return result if beyond_jax else jax.device_put(result)  # type: ignore[return-value]
+
+
+def check_scaler(scaler: T) -> T:
+    if not isinstance(scaler, Scaler):
+        raise TypeError(
+            f"The layer needs a scaler, such as StandardScaler.fit(x), but got {scaler!r:.80}."
+        )
+    return scaler
+
+
+def clipped(y: Values, on: Values, bottom: Values | float, top: Values | float) -> Values:
+    if isinstance(y, np.ndarray):
+        return y.clip(bottom, top) if on else y
+    # jnp.clip would halve the gradient of a value that lies on a bound.
+    return jnp.where(on & (y < bottom), bottom, jnp.where(on & (y > top), top, y))
+
+
+def fit_transform(
+    kind: Any,
+    x: object,
+    axis: Axis,
+    mask: object,
+    axis_name: AxisName,
+    **settings: object,
+) -> Array:
+    table = tables.read(x)
+    x, static = table.values, (axis, *settings.values())
+    plain = mask is None and axis_name is None and all(isinstance(s, Hashable) for s in static)
+    if plain and isinstance(x, Array) and not kind._MIXES and not is_traced((x, static)):
+        # An eager call on a JAX array takes one dispatch and one wait.
+        y, flags = _fit_transform_on_device(kind, x, axis, tuple(settings.items()))
+        if not is_traced(flags):
+            check(np.asarray(flags)[:2], inputs.state_dtype(table), fitted=x.shape)
+        return y
+    scaler = kind._blank(table, axis, settings)._update(table, mask, None, axis_name, fresh=True)
+    return scaler._apply(table._replace(labels=None), None, inverse=False)
+
+
+@jit(0, 2, 3)
+def _fit_transform_on_device(
+    kind: type[Streaming], x: Array, axis: Axis, settings: tuple[tuple[str, object], ...]
+) -> tuple[Array, Array]:
+    table = tables.read(x)
+    blank = kind._blank(table, axis, dict(settings))
+    job = Job.of(x, inputs.row_axes(x.shape, blank.shape), dtype_of(blank), True)
+    scaler, flags = update_on_device(
+        blank, Batch((x,), None, None, table.epsilon), job, Pool(), True
+    )
+    return scaler.transform(x), flags
+
+
+@jit(2, 3, 4)
+def _apply_on_device(
+    scaler: Scaler, parts: Sequence[Array], job: Job, inverse: bool, dtype: np.dtype
+) -> Array:
+    x = job.widened(parts)
+    # A NaN stays out of the arithmetic, where it would reach the gradients of other values.
+    missing = jnp.isnan(x[0])
+    y = scaler._map([jnp.where(missing, 0, word) for word in x], scaler._line(job.dtype), inverse)
+    if not inverse and len(parts) == 1:
+        missing |= barrier(scaler._too_narrow(parts[0]), jnp)
+    return jnp.where(scaler._affected(missing, inverse), jnp.nan, y).astype(dtype)

@@ -1,40 +1,57 @@
 """Means and variances, and scaling to mean 0 and variance 1."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
-from jaxnorm._arguments import check_flag
-from jaxnorm._scaling.inputs import Axis, Shape, as_data
-from jaxnorm._scaling.scaler import Scaler
-from jaxnorm._scaling.streaming import AxisName, Streaming
-from jaxnorm._scaling.summaries import Variances, nonzero
+from jaxnorm._arguments import check_flag, check_scalar
+from jaxnorm._scaling import inputs, words
+from jaxnorm._scaling.arrays import Shape, Values, namespace, nonzero, power_of_two, root
+from jaxnorm._scaling.inputs import Axis
+from jaxnorm._scaling.known import from_statistics
+from jaxnorm._scaling.scaler import Line, Scaler, clipped, fit_transform
+from jaxnorm._scaling.state import statistic
+from jaxnorm._scaling.streaming import AxisName, Features, Streaming
+from jaxnorm._scaling.summaries import Variances
+from jaxnorm._scaling.words import Words
 
 
 class HasMoments(Streaming):
     __slots__ = ()
 
     @property
-    def count(self) -> Array:
-        """The number of values in each feature, or their total weight, as a float."""
-        return self.summary.count.rounded
+    @statistic
+    def count(self) -> Values:
+        """The number of values in each feature, or their total weight. It is NaN if unknown."""
+        count = self.summary.count.rounded
+        return namespace(count).where(count < 0, np.nan, count)
 
     @property
-    def mean(self) -> Array:
+    @statistic
+    def mean(self) -> Values:
+        """The mean of each feature."""
         return self.summary.mean.rounded
 
     @property
-    def var(self) -> Array:
+    @statistic
+    def var(self) -> Values:
         """The biased variance."""
         return self.summary.var
 
     @property
-    def std(self) -> Array:
+    @statistic
+    def std(self) -> Values:
+        """The square root of `var`, which is right even where that overflows."""
         return self.summary.spread
+
+    def _extent(self) -> tuple[Values, Values, Values]:
+        mean, std = self.summary.mean.high, self.summary.spread
+        return mean, std, namespace(std).hypot(mean, std)
 
 
 class _MomentsFields(NamedTuple):
@@ -47,21 +64,21 @@ class Moments(HasMoments, _MomentsFields):  # type: ignore[misc]
     __slots__ = ()
 
     @classmethod
-    def init(cls, shape: int | Sequence[int], *, dtype: DTypeLike = jnp.float32) -> Self:
-        """Of no data yet. `shape` is that of the statistics, such as the number of features."""
+    def init(cls, shape: Features, *, dtype: DTypeLike = jnp.float32) -> Self:
+        """Makes moments that have seen no data. `shape` is as in `StandardScaler.init`."""
         return cls._init(shape, dtype)
 
     @classmethod
-    def _empty(cls, shape: Shape, dtype: DTypeLike) -> Self:
+    def _empty(cls, shape: Shape, dtype: np.dtype) -> Self:
         return cls(Variances.empty(shape, dtype))
 
 
 def moments(
-    x: Any,
+    x: object,
     axis: Axis = 0,
     *,
-    mask: ArrayLike | None = None,
-    sample_weight: ArrayLike | None = None,
+    mask: object = None,
+    sample_weight: object = None,
     axis_name: AxisName = None,
 ) -> Moments:
     """The count, mean and variance over `axis`. The arguments are those of `StandardScaler.fit`.
@@ -76,11 +93,11 @@ def moments(
 
 class _StandardFields(NamedTuple):
     summary: Variances
-    with_mean: Any
-    with_std: Any
+    with_mean: Values
+    with_std: Values
 
 
-class StandardScaler(HasMoments, _StandardFields, Scaler):  # type: ignore[misc]
+class StandardScaler(HasMoments, Scaler, _StandardFields):  # type: ignore[misc]
     """Scales each feature to mean 0 and variance 1: `(x - mean) / scale`.
 
     >>> import jaxnorm
@@ -90,68 +107,132 @@ class StandardScaler(HasMoments, _StandardFields, Scaler):  # type: ignore[misc]
     """
 
     __slots__ = ()
-    _SETTINGS = ("with_mean", "with_std")
+    _SETTINGS = ("with_mean", "with_std", "clip")
 
     @classmethod
     def fit(
         cls,
-        x: Any,
+        x: object,
         axis: Axis = 0,
         *,
         with_mean: bool = True,
         with_std: bool = True,
-        mask: ArrayLike | None = None,
-        sample_weight: ArrayLike | None = None,
+        clip: float | None = None,
+        mask: object = None,
+        sample_weight: object = None,
         axis_name: AxisName = None,
     ) -> Self:
         """Fits the scaler to `x`.
 
         Args:
-            x: an array, a list or a pandas frame of numbers. NaN is missing.
+            x: an array, a list or a data frame of numbers or times. NaN is missing.
             axis: the axis or axes of the samples, or None for all. The others are features.
             with_mean: subtract the mean.
             with_std: divide by the standard deviation.
+            clip: hold the results between `-clip` and `clip`.
             mask: broadcasts to `x`, and is True where a value counts.
             sample_weight: how many times each sample counts.
             axis_name: the `shard_map`, `pmap` or `vmap` axis or axes whose batches to pool.
         """
-        settings = {"with_mean": with_mean, "with_std": with_std}
+        settings = {"with_mean": with_mean, "with_std": with_std, "clip": clip}
         return cls._fit(x, axis, mask, sample_weight, axis_name, **settings)
 
     @classmethod
     def init(
         cls,
-        shape: int | Sequence[int],
+        shape: Features,
         *,
         with_mean: bool = True,
         with_std: bool = True,
+        clip: float | None = None,
         dtype: DTypeLike = jnp.float32,
     ) -> Self:
-        """A scaler of no data yet. `shape` is that of the statistics, such as 30 or `(3, 1, 1)`."""
-        return cls._init(shape, dtype, with_mean=with_mean, with_std=with_std)
+        """Makes a scaler that has seen no data.
 
-    @property
-    def scale(self) -> Array:
-        """The standard deviation, or 1 for a constant feature or without `with_std`."""
-        return jnp.where(self.with_std, nonzero(self.std), 1)
+        Args:
+            shape: that of the statistics, such as 30 or `(3, 1, 1)`, or the columns' names.
+        """
+        return cls._init(shape, dtype, with_mean=with_mean, with_std=with_std, clip=clip)
 
     @classmethod
-    def _empty(cls, shape: Shape, dtype: DTypeLike, **flags: Any) -> Self:
-        flags = {name: np.array(check_flag(name, flag)) for name, flag in flags.items()}
-        return cls(Variances.empty(shape, dtype), **flags)
+    def from_moments(
+        cls,
+        mean: object,
+        var: object,
+        *,
+        count: object = None,
+        columns: Sequence[str] | None = None,
+        **settings: object,
+    ) -> Self:
+        """Makes a scaler from known statistics. The settings are those of `init`.
 
-    def _scaled(self, d: Array) -> Array:
-        return d / self.scale.astype(d.dtype)
+        Args:
+            mean: has the shape of the statistics, such as `(3,)`, or `(3, 1, 1)` for NCHW images.
+            var: the biased variance, which is the square of the standard deviation.
+            count: the number of samples behind them, which `update` and `merge` need.
+            columns: the names of the features.
+        """
 
-    def _unscaled(self, y: Array) -> Array:
-        return y * self.scale
+        def summarize(centre: Words, squares: Words, number: Words) -> Variances:
+            inputs.require(squares.high >= 0, "var must not be negative", var)
+            inputs.require(count is None or number.high > 0, "count must be positive", count)
+            unit = power_of_two(root(squares.high))
+            squares = words.times(words.times(squares, 1 / nonzero(unit)), 1 / nonzero(unit))
+            return Variances(number, centre, unit, squares, np.zeros(()))
 
-    def _centre(self) -> list[Array]:
-        return [jnp.where(self.with_mean, word, 0) for word in self.summary.mean]
+        given = {"mean": mean, "var": var, "count": -1 if count is None else count}
+        return from_statistics(cls, summarize, given, columns, settings)
+
+    @property
+    @statistic
+    def scale(self) -> Values:
+        """The standard deviation, or 1 for a constant feature or without `with_std`."""
+        return nonzero(self.summary.spread * self.with_std)
+
+    @property
+    def clip(self) -> Values:
+        """The bound on the results, which is infinite if there is none."""
+        slot = self.summary.rounding
+        return namespace(slot).where(slot < 0, -slot, np.inf)
+
+    @classmethod
+    def _empty(
+        cls,
+        shape: Shape,
+        dtype: np.dtype,
+        with_mean: bool = True,
+        with_std: bool = True,
+        clip: float | None = None,
+    ) -> Self:
+        flags = check_flag("with_mean", with_mean), check_flag("with_std", with_std)
+        summary = Variances.empty(shape, dtype)
+        if clip is not None:
+            if isinstance(clip, bool | np.bool_):
+                raise TypeError(f"clip must be a bound, such as 5, or None, but got {clip}.")
+            bound = check_scalar(
+                "clip", clip, math.inf, "must be positive", lowest=1e-30, finite=False
+            )
+            summary = summary._replace(rounding=inputs.as_setting(-bound, dtype))
+        return cls(summary, *map(np.array, flags))
+
+    def _with_summary(self, summary: Variances, dtype: np.dtype) -> Self:
+        return super()._with_summary(summary._replace(rounding=self.summary.rounding), dtype)
+
+    def _extent(self) -> tuple[Values, Values, Values]:
+        mean, std, reach = super()._extent()
+        return mean * self.with_mean, std, reach
+
+    def _line(self, dtype: np.dtype) -> Line:
+        centre = words.times(words.loaded(self.summary.mean, dtype), self.with_mean)
+        return Line.of(centre, [(self.summary.spread * self.with_std).astype(dtype)])
+
+    def _scaled(self, d: Values, width: Values) -> Values:
+        bound = -self.summary.rounding
+        return clipped(super()._scaled(d, width), bound > 0, -bound, bound)
 
 
 def standardize(
-    x: Any, axis: Axis = 0, *, mask: ArrayLike | None = None, axis_name: AxisName = None
+    x: object, axis: Axis = 0, *, mask: object = None, axis_name: AxisName = None
 ) -> Array:
     """`x` with mean 0 and variance 1 over `axis`: `StandardScaler.fit`, then `transform`.
 
@@ -159,5 +240,4 @@ def standardize(
     >>> print(jaxnorm.standardize([2**60, 2**60 + 2]))
     [-1.  1.]
     """
-    x = as_data(x)
-    return StandardScaler.fit(x, axis, mask=mask, axis_name=axis_name).transform(x)
+    return fit_transform(StandardScaler, x, axis, mask, axis_name)

@@ -1,215 +1,215 @@
-"""`update` and `merge`, for every pytree whose field `summary` is one of `summaries`."""
+"""`update` and `merge`, for every state whose field `summary` is one of `summaries`."""
 
-import functools
 from collections.abc import Hashable, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from jaxnorm import _arguments
+from jaxnorm._arguments import is_traced
 from jaxnorm._moments import check_init
 from jaxnorm._pool import Pool
-from jaxnorm._scaling import inputs, words
-from jaxnorm._scaling.inputs import Axis, Batch, Shape
-from jaxnorm._scaling.running import Mode, Stage, are_known
-from jaxnorm._scaling.samples import Samples
+from jaxnorm._scaling import columns, inputs, tables, words
+from jaxnorm._scaling.arrays import Shape, Values, are_known, barrier, jit, namespace, on_host
+from jaxnorm._scaling.device import DeviceSamples, Job
+from jaxnorm._scaling.host import HostSamples
+from jaxnorm._scaling.inputs import Axis, Batch
+from jaxnorm._scaling.state import State, check, dtype_of, take
+from jaxnorm._scaling.summaries import Extremes, Variances
+from jaxnorm._scaling.tables import Table
+from jaxnorm._scaling.words import FLOAT32, FLOAT64
 from jaxnorm._sharding import whole_along
-from jaxnorm_kernels import Axes
-from jaxnorm_kernels.cpu import Cpu
-from jaxnorm_kernels.whole_array import PORTABLE, WholeArray
 
 AxisName = Hashable | Sequence[Hashable]
-# On a CPU, blocks of rows are twice as fast at 70,000 values, and half as fast at 10,000.
-_FEWEST_VALUES_FOR_BLOCKS = 2**15
+Features = int | Sequence[int] | Sequence[str]
+Summary = Extremes | Variances
 
 
-class Streaming:
-    """A mixin for named tuples. A subclass defines `_empty(shape, dtype, **settings)`."""
-
+class Streaming(State):
     __slots__ = ()
     summary: Any
-    _SETTINGS: ClassVar[tuple[str, ...]] = ()
-    """The fields that must agree in a merge."""
-    _FEWEST_ROWS: ClassVar[int] = 64
-    """In a piece of a large array, so that combining the summaries costs little beside it."""
-
-    @property
-    def shape(self) -> Shape:
-        """Of the statistics, which broadcast against the data."""
-        return jax.tree.leaves(self.summary)[0].shape
+    _replace: Any
 
     def update(
         self,
-        x: Any,
+        x: object,
         *,
-        mask: ArrayLike | None = None,
-        sample_weight: ArrayLike | None = None,
+        mask: object = None,
+        sample_weight: object = None,
         axis_name: AxisName = None,
     ) -> Self:
-        """Also takes in `x`: one sample, or any batch of them.
+        """Also takes in `x`, which is one sample or any batch of them.
 
         Args:
-            x: ends in the feature axes. NaN is missing.
+            x: ends in the feature axes. NaN is missing. A frame's columns are matched by name.
             mask: broadcasts to `x`, and is True where a value counts.
             sample_weight: how many times each sample counts.
             axis_name: the `shard_map`, `pmap` or `vmap` axis or axes whose batches to pool.
         """
-        return self._take(inputs.as_data(x), mask, sample_weight, axis_name, fresh=False)
+        self._check_count()
+        return self._update(tables.read(x), mask, sample_weight, axis_name, fresh=False)
 
     def merge(self, other: Self) -> Self:
-        """As if this had also been updated with all that `other` has seen."""
+        """The result of updating this with all that `other` has seen. Columns match by name."""
         name = type(self).__name__
         if type(other) is not type(self):
             raise TypeError(f"A {name} merges with a {name}, but got {type(other).__name__}.")
+        added, code, their_code = other.summary, columns.code_of(self), columns.code_of(other)
+        both_named = code is not None and their_code is not None
+        if both_named and not is_traced((code, their_code)):
+            order = columns.positions(self.columns or (), other.columns or (), "the other scaler")
+            added, their_code = take(added, np.array(order)), code
         if other.shape != self.shape:
             raise ValueError(
                 f"Merging needs statistics of one shape, but got {self.shape} and {other.shape}."
             )
         for setting in self._SETTINGS:
             own, theirs = getattr(self, setting), getattr(other, setting)
-            if not _arguments.is_traced((own, theirs)) and not np.allclose(own, theirs, 1e-6, 0):
+            if not is_traced((own, theirs)) and not np.allclose(own, theirs, 1e-6, 0):
                 raise ValueError(f"Merging needs one {setting}, but got {own} and {theirs}.")
-        dtype, known = dtype_of(self), are_known((self, other))
-        mode = Mode(known, np.dtype(np.float64) if known else dtype)
-        with mode.scope():
-            merged, checks = _absorb(self, other.summary, mode.dtype, dtype, False)
-        if known:
-            check(checks, dtype, fitted=None)
-        return merged
+        self._check_count()
+        other._check_count()
+        if not are_known((self, added)):
+            merged = _merge_on_device(self, added, (code, their_code) if both_named else None)
+        else:
+            state, added = on_host((self, added))
+            with np.errstate(all="ignore"):
+                added, floor = words.loaded(added, FLOAT64).unpacked()
+                merged = state._absorb_on_host(added, floor, None)
+        return columns.with_code(merged, their_code if code is None else code)
 
     @classmethod
-    def _init(cls, shape: int | Sequence[int], dtype: DTypeLike, **settings: Any) -> Self:
-        shape = check_init("shape", shape, dtype)
-        empty = cls._empty(shape, jax.dtypes.canonicalize_dtype(dtype), **settings)  # type: ignore[attr-defined]
-        return jax.tree.map(jnp.array, empty)
+    def _empty(cls, shape: Shape, dtype: np.dtype, *args: Any, **settings: Any) -> Self:
+        """Checks the settings, and makes a state of no data in NumPy."""
+        raise NotImplementedError
+
+    def _with_summary(self, summary: Any, dtype: np.dtype) -> Self:
+        """Stores a summary in `dtype`, along with any fields that follow from it."""
+        return self._replace(summary=words.stored(summary, dtype))
+
+    @classmethod
+    def _init(cls, features: Features, dtype: DTypeLike, **settings: object) -> Self:
+        given = np.array(features, object, ndmin=1).tolist()
+        named = any(isinstance(one, str) for one in given)
+        shape = check_init("shape", len(given) if named else cast(Shape, features), dtype)
+        empty = cls._empty(shape, jax.dtypes.canonicalize_dtype(dtype), **settings)
+        return columns.with_code(empty, columns.encode(given) if named else None)
+
+    @classmethod
+    def _blank(cls, table: Table, axis: Axis, settings: dict[str, object]) -> Self:
+        shape = inputs.statistics_shape(table.values.shape, axis)
+        return cls._empty(shape, inputs.state_dtype(table), **settings)
 
     @classmethod
     def _fit(
-        cls, x: Any, axis: Axis, mask: Any, weight: Any, axis_name: AxisName, **settings: Any
+        cls,
+        x: object,
+        axis: Axis,
+        mask: object,
+        weight: object,
+        axis_name: AxisName,
+        **settings: object,
     ) -> Self:
-        x = inputs.as_data(x)
-        dtype = jnp.promote_types(inputs.result_dtype(x), jnp.float32)
-        empty = cls._empty(inputs.statistics_shape(x, axis), dtype, **settings)  # type: ignore[attr-defined]
-        return empty._take(x, mask, weight, axis_name, fresh=True)
+        table = tables.read(x)
+        return cls._blank(table, axis, settings)._update(table, mask, weight, axis_name, fresh=True)
 
-    def _take(self, x: Any, mask: Any, weight: Any, axis_name: AxisName, *, fresh: bool) -> Self:
-        rows = inputs.row_axes(x, self.shape)
-        batch = inputs.make_batch(x, rows, mask, weight)
-        pool = _arguments.make_pool(axis_name, None)
-        _arguments.check_pool(pool)
+    def _update(
+        self, table: Table, mask: object, weight: object, axis_name: AxisName, *, fresh: bool
+    ) -> Self:
+        shape, dtype, code = self.shape, dtype_of(self), None if fresh else columns.code_of(self)
+        batch, rows = inputs.make_batch(table, shape, code, mask, weight, dtype)
+        code = inputs.code_for(table, shape) if code is None else code
+        pool, x = _arguments.make_pool(axis_name, None), batch.x
+        if pool.names:
+            _arguments.check_pool(pool)
         if x.size == 0:
             return self
+        known = not pool.names and are_known((self, batch))
+        fitted = x.shape if fresh else None
+        # In float32, the weak directions of a covariance would be lost to rounding.
+        if known and (isinstance(x, np.ndarray) or self._MIXES):
+            state, batch = on_host(self), on_host(batch)
+            with np.errstate(all="ignore"):
+                if not fresh:
+                    state._check_type(x)
+                samples = HostSamples(batch, rows, shape, self._MIXES, dtype == FLOAT32)
+                added = state.summary.measure(samples)
+                updated = state._absorb_on_host(added, added.noise_floor(batch.epsilon), fitted)
+        else:
+            job = Job.of(x, rows, dtype, known)
+            updated, flags = update_on_device(self, job.batch(batch), job, pool, fresh)
+            if not is_traced(flags):
+                seen, in_range, refused = np.asarray(flags)
+                if refused:
+                    self._check_type(x)
+                check([seen, in_range], dtype, fitted=fitted)
+        return columns.with_code(updated, code)
+
+    def _absorb_on_host(self, added: Summary, floor: Values, fitted: Shape | None) -> Self:
         dtype = dtype_of(self)
-        mode = Mode.of(x, (self, batch), dtype, traced=bool(pool.names))
-        job = _Job(type(self.summary), self.shape, rows, mode.dtype)
-        with mode.scope():
-            if pieces := mode.pieces(x, rows, self._FEWEST_ROWS):
-                summary = _measure_pieces(job, batch, mode, pieces)
-            else:
-                missing = "nan" if mode.known else "not finite"
-                summary = _measure(job, _backend(x), missing, batch._replace(x=mode.parts(x)))
-            if pool.names:
-                summary = _pooled(summary, pool)
-            updated, checks = _absorb(self, summary, mode.dtype, dtype, fresh)
-        if mode.known:
-            check(checks, dtype, fitted=x if fresh else None)
-        return updated
+        summary = self._combined(added, floor, fitted is not None)
+        check([summary.seen.any(), summary.fits(dtype)], dtype, fitted=fitted)
+        return self._with_summary(summary, dtype)
 
-    def _finished(self, state_dtype: np.dtype) -> Self:
-        """With the fields that follow from the summary brought up to date."""
-        return self
+    def _combined(self, added: Any, floor: Values, fresh: bool) -> Any:
+        if fresh:
+            return added.packed(floor)
+        xp = namespace(floor)
+        own, own_floor = words.loaded(self.summary, floor.dtype).unpacked()
+        return barrier(own.combine(added), xp).packed(xp.maximum(floor, own_floor))
 
+    def _check_count(self) -> None:
+        count = self.summary.count.high if isinstance(self.summary, Variances) else 0
+        if not is_traced(count) and np.any(count < 0):
+            raise ValueError(
+                "To add data to known statistics, the scaler needs their number of samples. "
+                "Pass count to from_moments."
+            )
 
-def dtype_of(state: Any) -> np.dtype:
-    return jax.dtypes.canonicalize_dtype(jax.tree.leaves(state)[0].dtype)
-
-
-def narrowed(wide: Any, dtype: np.dtype, seen: Array, spread: Array) -> tuple[Any, Array]:
-    """`wide` in `dtype`, and flags for `check`: that it has data, and that `dtype` holds it."""
-    narrow, limits = lax.optimization_barrier(words.stored(wide, dtype)), jnp.finfo(dtype)
-    holds = (spread == 0) | ((spread >= limits.tiny) & (spread <= limits.max))
-    # Zero times an infinity or a NaN is NaN.
-    zeros = sum((leaf * 0).sum() for leaf in jax.tree.leaves(narrow) if leaf.dtype == dtype)
-    return narrow, jnp.stack([seen.any(), holds.all() & (zeros == 0)])
+    def _columns_at(self, order: np.ndarray) -> Self:
+        return self._replace(summary=take(self.summary, order))
 
 
-def check(flags: Array, dtype: np.dtype, *, fitted: Any) -> None:
-    seen, in_range = np.asarray(flags)
-    if not in_range:
-        raise ValueError(
-            f"The data holds an infinity, or its size or spread is beyond the range of {dtype}. "
-            "Use NaN or a mask for missing values, or rescale x."
-        )
-    if fitted is not None and not seen:
-        raise ValueError(
-            f"Fitting needs at least one value, but x (shape {fitted.shape}) has none: all are "
-            "NaN, masked or of weight 0. For whitening, a sample counts only if it is whole."
-        )
+@jit(2, 3, 4)
+def update_on_device(
+    state: Streaming, batch: Batch, job: Job, pool: Pool, fresh: bool
+) -> tuple[Any, Array]:
+    """Returns the state without names, and flags: those for `check`, and if `x` was refused."""
+    samples = DeviceSamples.of(batch, job, state.shape, state._MIXES)
+    state, added = _whole((state, state.summary.measure(samples)))
+    added = _pooled(added, pool) if pool.names else added
+    summary = state._combined(added, added.noise_floor(batch.epsilon), fresh)
+    dtype, refused = dtype_of(state), jnp.array(False)
+    if not fresh and len(batch.x) == 1:
+        refused = jnp.any(state._too_narrow(batch.x[0]))
+        summary = words.select(refused, words.loaded(state.summary, job.dtype), summary)
+    flags = jnp.stack([summary.seen.any(), summary.fits(dtype), refused])
+    return state._with_summary(summary, dtype), flags
 
 
-def _backend(x: Any) -> WholeArray:
-    # With several devices, a traced x may be sharded later.
-    on_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
-    large = not jax.export.is_symbolic_dim(x.size) and x.size >= _FEWEST_VALUES_FOR_BLOCKS
-    return Cpu() if on_one_cpu and large else PORTABLE
+@jit()
+def _merge_on_device(state: Streaming, added: Summary, codes: tuple[Array, Array] | None) -> Any:
+    dtype = dtype_of(state)
+    state, added = _whole((state, added))
+    summary = state._combined(*words.loaded(added, dtype).unpacked(), False)
+    if codes is not None:  # Traced names cannot be reordered, so a mismatch gives NaN.
+        factor = jnp.where(jnp.array_equal(*codes), 1, np.nan)
+        summary = jax.tree.map(lambda a: a * factor if a.dtype == dtype else a, summary)
+    return state._with_summary(summary, dtype)
 
 
-class _Job(NamedTuple):
-    kind: Any
-    """The class of the summary."""
-    shape: Shape
-    rows: Axes
-    dtype: np.dtype
+def _whole(tree: Any) -> Any:
+    return jax.tree.map(lambda field: whole_along(field, range(field.ndim)), tree)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _measure(job: _Job, backend: WholeArray, missing: Any, batch: Batch) -> Any:
-    weight = None if batch.weight is None else batch.weight.astype(job.dtype)
-    batch = Batch(words.as_words(batch.x, job.dtype), batch.mask, weight)
-    return job.kind.measure(Samples(batch, job.rows, backend, missing), job.shape)
-
-
-def _measure_pieces(job: _Job, batch: Batch, mode: Mode, pieces: list[Any]) -> Any:
-    batch = jax.tree.map(np.asarray, batch)
-    axis = len(pieces[0]) - 1
-
-    def measure(stage: Stage, index: Any) -> Any:
-        piece = jax.tree.map(lambda array: array[index] if array.shape[axis] > 1 else array, batch)
-        x = stage(piece.x)
-        # Looking for a NaN first costs much less than allowing for one.
-        missing = "nan" if np.isnan(x.max()) else "none"
-        summary = _measure(job, Cpu(), missing, piece._replace(x=mode.parts(x)))
-        return jax.block_until_ready(summary)  # before the stage is used again
-
-    def measure_run(indices: Sequence[Any]) -> Any:
-        return functools.reduce(_combine, map(functools.partial(measure, Stage()), indices))
-
-    return functools.reduce(_combine, mode.in_threads(measure_run, pieces))
-
-
-@jax.jit
-def _combine(summary: Any, other: Any) -> Any:
-    return summary.combine(other)
-
-
-@functools.partial(jax.jit, static_argnums=1)
 def _pooled(summary: Any, pool: Pool) -> Any:
-    flat, unravel = ravel_pytree(summary)  # so that there is one collective
+    flat, unravel = ravel_pytree(summary)  # This way, there is only one collective.
     members = pool.gather(flat)
     return lax.scan(
         lambda done, row: (done.combine(unravel(row)), None), unravel(members[0]), members[1:]
     )[0]
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _absorb(state: Any, summary: Any, working: np.dtype, dtype: np.dtype, fresh: bool) -> Any:
-    both = jax.tree.map(lambda field: whole_along(field, range(field.ndim)), (state, summary))
-    wide, summary = words.loaded(both, working)
-    summary = summary if fresh else lax.optimization_barrier(wide.summary.combine(summary))
-    wide = wide._replace(summary=summary)._finished(dtype)
-    return narrowed(wide, dtype, summary.seen, summary.spread)

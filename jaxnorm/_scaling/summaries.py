@@ -1,171 +1,271 @@
-"""What streaming scalers keep of their data. Each kind measures a batch, and combines two."""
+"""What streaming scalers keep of their data. Each kind measures a batch, and combines two.
+
+Floats that lie within a few ulps of each other count as a constant. Only the data's own type says
+what an ulp is, and more data may yet widen the spread. So while a feature is below that noise
+floor, `packed` keeps both the floor and the true spread, and marks them by a negative sign.
+"""
 
 import math
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.typing import DTypeLike
 
-from jaxnorm import _moments
 from jaxnorm._scaling import words
-from jaxnorm._scaling.inputs import Shape
-from jaxnorm._scaling.samples import Samples
+from jaxnorm._scaling.arrays import (
+    Shape,
+    Values,
+    barrier,
+    cond,
+    may_hold,
+    namespace,
+    nonzero,
+    power_of_two,
+    root,
+    stop_gradient,
+)
+from jaxnorm._scaling.inputs import Batch
 from jaxnorm._scaling.words import Words
-from jaxnorm._sharding import whole_along
-from jaxnorm_kernels import TileFunction
+
+
+class Samples(Protocol):
+    """The passes over a batch. They leave out what is missing, masked or of weight 0."""
+
+    @property
+    def batch(self) -> Batch: ...
+
+    @property
+    def spare_digits(self) -> bool:
+        """Whether the arithmetic is wider than the state."""
+
+    def _replace(self, *, batch: Batch) -> Self: ...
+
+    def guess(self) -> Words | None:
+        """A cheap pivot that is exact for a constant, or None if it would save no time."""
+
+    def extremes(self) -> tuple[Words, Words, Values]:
+        """The least value, the greatest and the number of values. All are 0 without any."""
+
+    def sums(self, pivot: Words, unit: Values | None, outer: bool) -> Sequence[Values]:
+        """The weighted sums of 1, of `d = (x - pivot) / unit`, and of its (outer) square."""
+
+
+def ulp(size: Values, epsilon: float | Values) -> Values:
+    """The spacing of floats of this size. Just below a power of two, it is the spacing above."""
+    return power_of_two(size * epsilon * 1.01)
+
+
+def fit_in(dtype: np.dtype, sizes: list[Values], spreads: list[Values]) -> Values:
+    """Whether `dtype` can hold them all: no size overflows, and no spread underflows."""
+    xp, limits = namespace(sizes[0]), np.finfo(dtype)
+    spread = xp.asarray(spreads)
+    resolved = (spread == 0) | (spread >= limits.tiny)
+    return (abs(xp.asarray(sizes)) <= limits.max).all() & resolved.all()
 
 
 class Extremes(NamedTuple):
     least: Words
     greatest: Words
-    seen: Array
+    """For a constant, it lies below `least` by the sum of the noise floor and the true range."""
+    seen: Values
+    """0 for no values, 1 for an unknown number, and otherwise one more than their number."""
 
     @classmethod
-    def empty(cls, shape: Shape, dtype: DTypeLike) -> Self:
-        unseen: Any = np.zeros(shape, bool)
-        return cls(words.zeros(shape, dtype), words.zeros(shape, dtype), unseen)
+    def empty(cls, shape: Shape, dtype: np.dtype) -> Self:
+        zeros = words.zeros(shape, dtype)
+        return cls(zeros, zeros, np.zeros(shape, np.int32))
+
+    @classmethod
+    def measure(cls, samples: Samples) -> Self:
+        least, greatest, count = samples.extremes()
+        seen = namespace(count).where(count < 2**31 - 2**8, count.astype(np.int32) + (count > 0), 1)
+        return cls(least, greatest, seen)
 
     @property
-    def spread(self) -> Array:
-        return words.difference(self.greatest, self.least)
-
-    @classmethod
-    def measure(cls, samples: Samples, shape: Shape) -> Self:
-        least, greatest = samples.extreme(greatest=False), samples.extreme(greatest=True)
-        seen = least.high <= greatest.high
-        least, greatest = jax.tree.map(lambda word: jnp.where(seen, word, 0), (least, greatest))
-        return jax.tree.map(lambda a: a.reshape(shape), cls(least, greatest, seen))
+    def spread(self) -> Values:
+        return namespace(self.seen).maximum(words.difference(self.greatest, self.least.bare), 0)
 
     def combine(self, other: Self) -> Self:
-        def outer(own: Words, theirs: Words, sign: int) -> Words:
-            further = (sign * words.difference(theirs, own) > 0) | jnp.isinf(theirs.high)
-            return words.select(other.seen & (further | ~self.seen), theirs, own)
+        xp, ours, theirs = namespace(self.seen), self.seen.astype(np.int32), other.seen
 
-        least, greatest = (
-            outer(self.least, other.least, -1),
-            outer(self.greatest, other.greatest, 1),
-        )
-        return type(self)(least, greatest, self.seen | other.seen)
+        def outer(own: Words, new: Words, sign: int) -> Words:
+            further = (sign * words.difference(new, own) > 0) | xp.isinf(new.high)
+            return words.select((theirs > 0) & (further | (ours == 0)), new, own)
+
+        total = ours + theirs - ((ours > 0) & (theirs > 0))
+        seen = xp.where((ours == 1) | (theirs == 1) | (total < 0), 1, total)
+        least = outer(self.least, other.least, -1)
+        return type(self)(least, outer(self.greatest, other.greatest, 1), seen)
+
+    def fits(self, dtype: np.dtype) -> Values:
+        return fit_in(dtype, [self.least.high, self.greatest.high], [self.spread])
+
+    def noise_floor(self, epsilon: float | Values) -> Values:
+        return 8 * ulp(self.greatest.high, epsilon)
+
+    def packed(self, floor: Values) -> Self:
+        spread = stop_gradient(self.spread, namespace(floor))
+        return self._with_range(spread < floor, -(floor + spread))
+
+    def unpacked(self) -> tuple[Self, Values]:
+        xp = namespace(self.seen)
+        below = xp.maximum(words.difference(self.least.bare, self.greatest), 0)
+        floor = power_of_two(below)
+        return self._with_range(below > 0, stop_gradient(below - floor, xp)), floor
+
+    def _with_range(self, chosen: Values, spread: Values) -> Self:
+        if not may_hold(chosen):
+            return self
+        greatest = words.add(self.least.bare, namespace(spread).where(chosen, spread, 0))
+        return self._replace(greatest=words.select(chosen, greatest, self.greatest))
 
 
-class _Spread(NamedTuple):
+class Variances(NamedTuple):
     count: Words  # type: ignore[assignment]
+    """It is -1 for statistics that were given without one."""
     mean: Words
-    unit: Array
-    """A power of two near the spread, or 0 for a constant, so that no square leaves the range."""
+    unit: Values
+    """A power of two near the spread, so that no square leaves the range. For a constant, it is
+    the negated noise floor."""
     squares: Words
     """The mean product of the distances from the mean, in `unit`."""
-    rounding: Array
-    """The machine epsilon of the coarsest arithmetic that went into them."""
-
-
-class Variances(_Spread):
-    __slots__ = ()
+    rounding: Values
+    """The relative error of a correlation. A `StandardScaler` keeps its negated `clip` here."""
 
     @classmethod
-    def empty(cls, shape: Shape, dtype: DTypeLike) -> Self:
+    def empty(cls, shape: Shape, dtype: np.dtype) -> Self:
         zeros = words.zeros(shape, dtype)
-        return cls(
-            zeros,
-            zeros,
-            zeros.high,
-            words.zeros(cls._squares_shape(shape), dtype),
-            words.zeros((), dtype).high,
-        )
+        squares = words.zeros((math.prod(shape),) * 2, dtype) if cls is Covariances else zeros
+        return cls(zeros, zeros, zeros.high, squares, np.zeros((), dtype))
 
     @property
-    def seen(self) -> Array:
-        return self.count.high > 0
+    def seen(self) -> Values:
+        return self.count.high != 0
 
     @property
-    def var(self) -> Array:
-        return self._variances() * self.unit * self.unit
+    def var(self) -> Values:
+        return self._variances() * self.unit * (self.unit * (self.unit > 0))
 
     @property
-    def spread(self) -> Array:
+    def spread(self) -> Values:
         """The standard deviation."""
-        return root(self._variances()) * self.unit
+        return root(self._variances()) * namespace(self.unit).maximum(self.unit, 0)
 
     @classmethod
-    def measure(cls, samples: Samples, shape: Shape) -> Self:
-        weight = samples.batch.weight
-        heaviest: Any = 1
-        if weight is not None:  # so that their own size takes no product out of range
-            heaviest = nonzero(words.power_of_two(jnp.where(weight < jnp.inf, weight, 0).max()))
-            samples = samples.replace(weight=lax.optimization_barrier(weight / heaviest))
+    def measure(cls, samples: Samples) -> Self:
+        if (weight := samples.batch.weight) is None:
+            return cls._shifted(samples)
+        # The weights' own size must not take any product out of range.
+        xp = namespace(weight)
+        heaviest = nonzero(_unit_near(xp.where(weight > 0, weight, 0).max()))
+        batch = samples.batch._replace(weight=barrier(weight / heaviest, xp))
+        summary = cls._shifted(samples._replace(batch=batch))
+        return summary._replace(count=words.times(summary.count, heaviest))
+
+    @classmethod
+    def _shifted(cls, samples: Samples) -> Self:
+        """The shifted-data algorithm, whose error grows with the pivot's distance from the mean."""
+        if (pivot := samples.guess()) is None:
+            return cls._carefully(samples)
+        summary, offset, var = cls._around(samples, pivot, None)
+        close = namespace(offset).abs(offset) <= (32 if samples.spare_digits else 1) * root(var)
+        # Without a unit, the squares may have overflowed or vanished.
+        least = np.finfo(var.dtype).tiny * 2**24
+        in_range = (var < 1 / least) & ((var > least) | (var == 0))
+        return cond((close & in_range).all(), lambda: summary, lambda: cls._carefully(samples))
+
+    @classmethod
+    def _carefully(cls, samples: Samples) -> Self:
+        least, pivot, _ = samples.extremes()
+        xp, unit = namespace(pivot.high), nonzero(_unit_near(words.difference(pivot, least)))
         # From a value of the data, the distances in a constant feature are exactly 0.
-        top = samples.extreme(greatest=True)
-        top = jax.tree.map(lambda word: jnp.where(top.high > -jnp.inf, word, 0), top)
-        top = lax.stop_gradient(top)
-        total, count = samples.sums(lambda d, w: (w * d, w), top[: len(samples.batch.x)], None)
-        # The mean's distance from the top is within a factor sqrt(count) of the spread.
-        drop = lax.stop_gradient(_moments.rounded_average(total, count))
-        # The barriers keep XLA from compiling all that went before into each later fusion.
-        pivot, unit = lax.optimization_barrier((words.add(top, drop), words.power_of_two(drop)))
-        if weight is not None:  # a light outlier can leave that pivot many spreads away
-            (rest,) = samples.sums(lambda d, w: (w * d,), pivot, None)
-            pivot = words.add(pivot, lax.stop_gradient(_moments.rounded_average(rest, count)))
-        offset, squares = cls._around(samples, count, pivot, nonzero(unit))
-        zero, offset = jnp.zeros_like(count), lax.optimization_barrier(offset)
-        count, mean, unit = jax.tree.map(
-            lambda field: field.reshape(shape),
-            (Words(count * heaviest, zero, zero), words.add(pivot, offset * nonzero(unit)), unit),
-        )
-        squares = words.total([squares.reshape(cls._squares_shape(shape))])
-        return cls(count, mean, unit, squares, _rounding(unit))
+        pivot = stop_gradient(pivot, xp)
+        # A light outlier can leave the first estimate of the mean many spreads away.
+        for _ in range(1 if samples.batch.weight is None else 2):
+            count, total, _ = samples.sums(*barrier((pivot, unit), xp), outer=False)
+            # The step can be twice the largest float, so it is taken in halves.
+            half = barrier(stop_gradient(total / nonzero(count), xp) * (unit / 2), xp)
+            pivot = words.add(pivot, half, half)
+        return cls._around(samples, *barrier((pivot, unit), xp))[0]
+
+    @classmethod
+    def _around(
+        cls, samples: Samples, pivot: Words, unit: Values | None
+    ) -> tuple[Self, Values, Values]:
+        """Also returns the mean's distance from the pivot, and the variance, both in `unit`."""
+        count, total, squares = samples.sums(pivot, unit, outer=cls is Covariances)
+        xp, divisor = namespace(count), nonzero(count)
+        offset = barrier(total / divisor, xp)
+        squares = squares / cls._for_squares(divisor) - cls._products(offset)
+        var = cls._diagonal(squares, count.shape)
+        mean = words.add(pivot, offset if unit is None else offset * unit)
+        unit = (var != 0).astype(var.dtype) * (1 if unit is None else unit)
+        if may_hold(count == 0):  # A guess may be a value that does not count.
+            mean = words.times(mean, count != 0)
+        fields = words.padded([count]), mean, unit, words.padded([squares])
+        return cls(*fields, xp.asarray(np.finfo(count.dtype).eps)), offset, var
 
     def combine(self, other: Self) -> Self:
-        """As a step from the heavier one, which its words take without rounding."""
-        swap = self.count.high < other.count.high
-        swaps = swap, swap, swap, self._for_squares(swap), False
-        base = type(self)(*map(words.select, swaps, other, self))
-        added = type(self)(*map(words.select, swaps, self, other))
-        apart = jnp.where(added.seen, words.difference(added.mean, base.mean), 0)
-        unit = jnp.maximum(jnp.maximum(base.unit, added.unit), words.power_of_two(apart))
-        # For two points at 0 and 1: how far the mean moves, and the variance between them.
-        merged = _moments.merge(_TwoPoints(base.count.high, added.count.high))
-        share, between = self._for_squares(merged.mean), self._for_squares(merged.var)
+        """Chan's merge, as a step from the heavier side, which its words take without rounding."""
+        xp, swap = namespace(self.unit), self.count.high < other.count.high
+        swaps = swap, swap, swap, self._for_squares(swap), swap.any()
+        select: Callable = words.select
+        base = type(self)(*map(select, swaps, other, self))
+        added = type(self)(*map(select, swaps, self, other))
+        apart = xp.where(added.seen, words.difference(added.mean, base.mean), 0)
+        unit = xp.maximum(xp.maximum(base.unit, added.unit), _unit_near(apart))
+        factor = 1 / nonzero(unit)
+        # This is `apart` in the unit, where it cannot overflow.
+        far = abs(apart) == np.inf
+        scaled = words.difference(*(words.times(s.mean, factor * far) for s in (added, base)))
+        apart = xp.where(far, scaled, apart * factor)
+        total = nonzero(base.count.high + added.count.high)
+        total = xp.where(added.count.high < 0, np.nan, total)
+        share, rest = added.count.high / total, base.count.high / total
+        own, new = (words.times(s.squares, self._products(s.unit * factor)) for s in (base, added))
+        step = words.difference(new, own) + self._for_squares(rest) * self._products(apart)
+        step, shift = barrier((self._for_squares(share) * step, share * apart * unit), xp)
+        rounding = xp.maximum(xp.maximum(self.rounding, other.rounding), np.finfo(unit.dtype).eps)
+        count = words.add(base.count, *added.count)
+        return type(self)(count, words.add(base.mean, shift), unit, words.add(own, step), rounding)
 
-        def in_unit(part: Variances) -> Words:
-            factor = self._products(part.unit / nonzero(unit))
-            return jax.tree.map(lambda word: word * factor, part.squares)
-
-        change = words.difference(in_unit(added), in_unit(base))
-        step = share * change + between * self._products(apart / nonzero(unit))
-        step, shift = lax.optimization_barrier((step, merged.mean * apart))
-        return type(self)(
-            words.add(base.count, *added.count),
-            words.add(base.mean, shift),
-            unit,
-            words.add(in_unit(base), step),
-            jnp.maximum(jnp.maximum(self.rounding, other.rounding), _rounding(unit)),
+    def fits(self, dtype: np.dtype) -> Values:
+        count, spread = self.count.high, self.spread
+        # A whitening matrix holds the reciprocal of the spread, to 24 bits.
+        largest = spread * 2**24 if isinstance(self, Covariances) else spread
+        return fit_in(
+            dtype, [count, self.mean.high, largest], [namespace(count).abs(count), spread]
         )
 
+    def noise_floor(self, epsilon: float | Values) -> Values:
+        return 2 * ulp(self.mean.high, epsilon)
+
+    def packed(self, floor: Values) -> Self:
+        xp, spread = namespace(floor), self.spread
+        unit = xp.where(spread < floor, -floor, _unit_near(spread))
+        factors = self._products(self.unit * (unit != 0) / nonzero(xp.abs(unit)))
+        return self._replace(unit=unit, squares=words.times(self.squares, factors))
+
+    def unpacked(self) -> tuple[Self, Values]:
+        xp = namespace(self.unit)
+        return self._replace(unit=xp.abs(self.unit)), xp.maximum(-self.unit, 0)
+
+    def _variances(self) -> Values:
+        return self._diagonal(self.squares.rounded, self.unit.shape)
+
     @classmethod
-    def _around(cls, samples: Samples, count: Array, pivot: Words, unit: Array) -> Any:
-        """The mean's distance from `pivot`, and the value of `squares`."""
-        sums = samples.sums(lambda d, w: (w * d, w * d * d), pivot, unit)
-        moments = _moments.from_sums(count, jnp.zeros_like(count), *sums)
-        return moments.mean, moments.var
+    def _diagonal(cls, squares: Values, shape: Shape) -> Values:
+        return squares.diagonal().reshape(shape) if cls is Covariances else squares
 
-    @staticmethod
-    def _squares_shape(shape: Shape) -> Shape:
-        return shape
+    @classmethod
+    def _products(cls, values: Values) -> Values:
+        return values.reshape(-1, 1) * values.ravel() if cls is Covariances else values * values
 
-    def _variances(self) -> Array:
-        return self.squares.rounded
-
-    @staticmethod
-    def _products(values: Array) -> Array:
-        return values * values
-
-    @staticmethod
-    def _for_squares(values: Array) -> Array:
+    @classmethod
+    def _for_squares(cls, values: Values) -> Values:
         """Makes a function of the counts broadcast against `squares`."""
-        return values
+        return values.max() if cls is Covariances else values
 
 
 class Covariances(Variances):
@@ -173,69 +273,18 @@ class Covariances(Variances):
 
     __slots__ = ()
 
-    @classmethod
-    def measure(cls, samples: Samples, shape: Shape) -> Self:
-        x, mask, _ = samples.batch
-        features = tuple(set(range(x[0].ndim)) - set(samples.rows))
-        x, mask = jax.tree.map(lambda array: whole_along(array, features), (x, mask))
-        samples = samples.replace(x=x, mask=mask)
-        if samples.missing != "none" or mask is not None:
-            samples = samples.replace(mask=samples.counted().all(features, keepdims=True))
-        return super().measure(samples, shape)
-
-    @classmethod
-    def _around(cls, samples: Samples, count: Array, pivot: Words, unit: Array) -> Any:
-        d, weight = samples.distances(pivot, unit)
-        offset = _moments.average((weight * d).sum(samples.rows, keepdims=True), count)
-        weighted = d if samples.batch.weight is None else weight * d
-        sharding = jax.typeof(d).sharding
-        products = lax.dot_general(
-            weighted,
-            d,
-            ((samples.rows, samples.rows), ((), ())),
-            precision=lax.Precision.HIGHEST,
-            out_sharding=sharding.update(spec=jax.P()) if any(sharding.spec) else None,
-        ).reshape(count.size, count.size)
-        mean_products = _moments.average(products, cls._for_squares(count))
-        return offset, mean_products - cls._products(offset)
-
-    @staticmethod
-    def _squares_shape(shape: Shape) -> Shape:
-        return (math.prod(shape),) * 2
-
-    def _variances(self) -> Array:
-        return jnp.diag(self.squares.rounded).reshape(self.unit.shape)
-
-    @staticmethod
-    def _products(values: Array) -> Array:
-        return jnp.outer(values, values)
-
-    @staticmethod
-    def _for_squares(values: Array) -> Array:
-        return values.max()
+    def packed(self, floor: Values) -> Self:
+        # The rounding of the data itself gives a little variance to a direction that has none.
+        summary = super().packed(floor)
+        noise = stop_gradient(floor * (summary.unit > 0) / nonzero(self.spread), namespace(floor))
+        error = (noise.max() ** 2 / 64).clip(None, np.finfo(np.float32).eps)
+        return summary._replace(rounding=namespace(floor).maximum(self.rounding, error))
 
 
-class _TwoPoints(NamedTuple):
-    """`Parts` for `_moments.merge`: these many values at 0 and at 1."""
-
-    at_zero: Array
-    at_one: Array
-
-    def sum(self, fn: TileFunction, vectors: Any) -> tuple[Array, ...]:
-        zero = jnp.zeros_like(self.at_zero)
-        parts = (_moments.Moments(n, zero + at, zero, zero) for at, n in enumerate(self))
-        return tuple(map(jnp.add, *(fn(part, vectors) for part in parts)))
+def _unit_near(spread: Values) -> Values:
+    """A power of two whose reciprocal is in range too, or 0."""
+    return namespace(spread).minimum(power_of_two(spread), 1 / np.finfo(spread.dtype).tiny / 4)
 
 
-def _rounding(like: Array) -> Array:
-    return jnp.asarray(jnp.finfo(like.dtype).eps, like.dtype)
-
-
-def nonzero(scale: Array) -> Array:
-    """1 in the place of 0: a constant feature is shifted, not scaled."""
-    return jnp.where(scale == 0, 1, scale)
-
-
-def root(values: Array) -> Array:
-    """The square root, with a finite gradient at 0."""
-    return jnp.where(values <= 0, 0, jnp.sqrt(jnp.where(values <= 0, 1, values)))
+for _kind in (Extremes, Variances, Covariances):
+    jax.export.register_namedtuple_serialization(_kind, serialized_name=f"jaxnorm.{_kind.__name__}")

@@ -2,22 +2,33 @@
 
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
+from jax import Array
+from jax.typing import DTypeLike
 
 from jaxnorm import _arguments
-from jaxnorm._scaling import words
-from jaxnorm._scaling.factors import matmul, rotations, square_roots
-from jaxnorm._scaling.inputs import Axis, Shape, as_data, feature_axes
-from jaxnorm._scaling.scaler import Scaler
+from jaxnorm._scaling import inputs, words
+from jaxnorm._scaling.arrays import (
+    Shape,
+    Values,
+    may_hold,
+    namespace,
+    nonzero,
+    power_of_two,
+    root,
+    stop_gradient,
+)
+from jaxnorm._scaling.factors import matmul, rotations, signs_of, square_roots
+from jaxnorm._scaling.inputs import Axis, feature_axes
+from jaxnorm._scaling.scaler import Line, Scaler, fit_transform
 from jaxnorm._scaling.standard import HasMoments
-from jaxnorm._scaling.streaming import AxisName
-from jaxnorm._scaling.summaries import Covariances, nonzero, root
+from jaxnorm._scaling.state import statistic
+from jaxnorm._scaling.streaming import AxisName, Features
+from jaxnorm._scaling.summaries import Covariances
 from jaxnorm._sharding import whole_along
 
 Method = Literal["zca", "pca"]
@@ -32,14 +43,14 @@ _MOST_FEATURES = 2**14
 
 class _Fields(NamedTuple):
     summary: Covariances
-    pca: Any
-    epsilon: Any
-    matrix: Any
+    pca: Values
+    epsilon: Values
+    matrix: Values
     """`[features, components]`: centred samples times this are white."""
-    inverse_matrix: Any
+    inverse_matrix: Values
 
 
-class Whitener(HasMoments, _Fields, Scaler):  # type: ignore[misc]
+class Whitener(HasMoments, Scaler, _Fields):  # type: ignore[misc]
     """Gives the features mean 0 and the identity as their sample covariance.
 
     ZCA stays as close to the input as whitening can. PCA gives the principal components in order.
@@ -54,19 +65,19 @@ class Whitener(HasMoments, _Fields, Scaler):  # type: ignore[misc]
 
     __slots__ = ()
     _SETTINGS = ("pca", "epsilon", "n_components")
-    _FEWEST_ROWS = 2048
+    _MIXES = True
 
     @classmethod
     def fit(
         cls,
-        x: Any,
+        x: object,
         axis: Axis = 0,
         *,
         method: Method = "zca",
         n_components: int | None = None,
         epsilon: float = 0,
-        mask: ArrayLike | None = None,
-        sample_weight: ArrayLike | None = None,
+        mask: object = None,
+        sample_weight: object = None,
         axis_name: AxisName = None,
     ) -> Self:
         """As `StandardScaler.fit`, but a sample with a NaN or a masked value is dropped whole.
@@ -82,34 +93,41 @@ class Whitener(HasMoments, _Fields, Scaler):  # type: ignore[misc]
     @classmethod
     def init(
         cls,
-        shape: int | Sequence[int],
+        shape: Features,
         *,
         method: Method = "zca",
         n_components: int | None = None,
         epsilon: float = 0,
         dtype: DTypeLike = jnp.float32,
     ) -> Self:
-        """A whitener of no data yet. `shape` is that of the statistics."""
+        """Makes a whitener that has seen no data. `shape` is as in `StandardScaler.init`."""
         return cls._init(shape, dtype, method=method, n_components=n_components, epsilon=epsilon)
+
+    def select(self, features: object) -> Self:
+        """A whitener has no scaler of some columns, so this raises."""
+        raise TypeError("Whitening mixes the columns, so none has a scaler of its own.")
 
     @property
     def n_components(self) -> int:
+        """The number of features in a result."""
         return self.matrix.shape[-1]
 
     @property
-    def rank(self) -> Array:
+    @statistic
+    def rank(self) -> Values:
         """How many of the components are not dropped for want of variance."""
-        return jnp.round((self.matrix * self.inverse_matrix.T).sum()).astype(jnp.int32)
+        return (self.matrix * self.inverse_matrix.T).sum().round().astype(np.int32)
 
     @property
-    def covariance(self) -> Array:
+    @statistic
+    def covariance(self) -> Values:
         """The sample covariance of the flattened features."""
-        unit = self.summary.unit.ravel()
-        return self._sample_squares() * unit * unit[:, None]
+        unit = (self.summary.unit * (self.summary.unit > 0)).ravel()
+        return _sample_squares(self.summary) * unit * unit[:, None]
 
     @classmethod
     def _empty(
-        cls, shape: Shape, dtype: DTypeLike, method: Any, n_components: Any, epsilon: Any
+        cls, shape: Shape, dtype: np.dtype, method: str, n_components: int | None, epsilon: float
     ) -> Self:
         features = math.prod(shape)
         if method not in ("zca", "pca"):
@@ -126,71 +144,51 @@ class Whitener(HasMoments, _Fields, Scaler):  # type: ignore[misc]
             )
         if kept < features and method != "pca":
             raise ValueError(f'n_components={kept} needs method="pca": ZCA keeps all {features}.')
-        epsilon = _arguments.check_scalar(
-            "epsilon", epsilon, math.inf, "must be finite and not negative"
-        )
+        damping = inputs.as_setting(_arguments.check_epsilon(epsilon), dtype)
         identity = np.eye(features, operator.index(kept), dtype=dtype)
-        summary, epsilon = Covariances.empty(shape, dtype), as_data(epsilon).astype(dtype)
-        return cls(summary, np.array(method == "pca"), epsilon, identity, identity.T)
+        summary = Covariances.empty(shape, dtype)
+        return cls(summary, np.array(method == "pca"), damping, identity, identity.T)
 
-    def _finished(self, state_dtype: np.dtype) -> Self:
-        # The correlations are whitened, so the features' units cost no accuracy. A rotation, which
-        # cannot spoil that, then turns the result into ZCA or PCA.
-        damping = lax.stop_gradient(words.power_of_two(root(self.epsilon)))
-        unit = nonzero(jnp.maximum(self.summary.unit.ravel(), damping))
-        shrink = self.summary.unit.ravel() / unit
-        squares = self._sample_squares() * jnp.outer(shrink, shrink)
-        squares += jnp.diag((root(self.epsilon) / unit) ** 2)
-        spread = root(jnp.diag(squares))
-        correlation = squares / jnp.outer(nonzero(spread), nonzero(spread))
-        resolved = (_APPLIED_ROUNDINGS * float(jnp.finfo(state_dtype).eps)) ** 2
-        cutoff = jnp.maximum(_NOISE_ROUNDINGS * self.summary.rounding, resolved)
-        colouring, whitening = square_roots(correlation, cutoff)
+    def _with_summary(self, summary: Covariances, dtype: np.dtype) -> Self:
+        factors, seen = (self.matrix, self.inverse_matrix), summary.seen.any()
+        if isinstance(seen, Array):
+            found = _factors(summary, self.epsilon, self.pca, self.n_components, dtype)
+            found = jax.tree.map(lambda f: jnp.where(summary.fits(dtype), f, jnp.nan), found)
+            factors = words.select(seen, found, factors)
+        elif seen:
+            factors = _factors(summary, self.epsilon, self.pca, self.n_components, dtype)
+        summary, matrix, inverse = (words.stored(field, dtype) for field in (summary, *factors))
+        return self._replace(summary=summary, matrix=matrix, inverse_matrix=inverse)
 
-        std = spread * unit
-        principal, nearest = rotations(colouring * (std / nonzero(lax.stop_gradient(std.max()))))
-        rotation = jnp.where(self.pca, principal, nearest)[:, : self.n_components]
-        matrix = matmul(whitening, rotation) * jnp.where(std > 0, 1 / nonzero(std), 0)[:, None]
-        inverse = matmul(rotation.T, colouring) * std
-        seen = self.summary.seen.any()
-        return self._replace(
-            matrix=jnp.where(seen, matrix, self.matrix),
-            inverse_matrix=jnp.where(seen, inverse, self.inverse_matrix),
-        )
+    def _shapes(self, inverse: bool) -> tuple[Shape, Shape]:
+        scaled = shape = self.shape
+        if self.n_components < math.prod(shape):
+            scaled = (self.n_components, *[1] * (len(shape) - len(feature_axes(shape))))
+        return (scaled, shape) if inverse else (shape, scaled)
 
-    def _sample_squares(self) -> Array:
-        # n / (n - 1). Weights may add up to less than 2, and there it falls to 1 instead.
-        spare = self.count.max() - 1
-        return self.summary.squares.rounded * (1 + jnp.clip(spare, 0, 1) / jnp.maximum(spare, 1))
+    def _line(self, dtype: np.dtype) -> Line:
+        high, *rest = words.loaded(self.summary.mean, dtype)
+        return Line(None, high, [high, *filter(may_hold, rest)])
 
-    def _shapes(self) -> tuple[Shape, Shape]:
-        if self.n_components == math.prod(self.shape):
-            return self.shape, self.shape
-        between = len(self.shape) - len(feature_axes(self.shape))
-        return self.shape, (self.n_components, *[1] * between)
+    def _scaled(self, d: Values, width: Values) -> Values:
+        return _mix(d, self.matrix, *self._shapes(False))
 
-    def _centre(self) -> Sequence[Array]:
-        return self.summary.mean
+    def _unscaled(self, y: Values, width: Values) -> Values:
+        return _mix(y, self.inverse_matrix, *self._shapes(True))
 
-    def _scaled(self, d: Array) -> Array:
-        return _mix(d, self.matrix.astype(d.dtype), *self._shapes())
-
-    def _unscaled(self, y: Array) -> Array:
-        return _mix(y, self.inverse_matrix, *reversed(self._shapes()))
-
-    def _spoilt(self, missing: Array, inverse: bool) -> Array:
-        before, after = reversed(self._shapes()) if inverse else self._shapes()
+    def _affected(self, missing: Array, inverse: bool) -> Array:
+        before, after = self._shapes(inverse)
         return jnp.expand_dims(missing.any(feature_axes(before)), feature_axes(after))
 
 
 def whiten(
-    x: Any,
+    x: object,
     axis: Axis = 0,
     *,
     method: Method = "zca",
     n_components: int | None = None,
     epsilon: float = 0,
-    mask: ArrayLike | None = None,
+    mask: object = None,
     axis_name: AxisName = None,
 ) -> Array:
     """`x` with the identity as its covariance over `axis`: `Whitener.fit`, then `transform`.
@@ -199,13 +197,52 @@ def whiten(
     >>> jaxnorm.whiten([[1, 2, 0], [2, 1, 1], [4, 4, 0]], method="pca", n_components=2).shape
     (3, 2)
     """
-    x = as_data(x)
-    settings: dict[str, Any] = {"method": method, "n_components": n_components, "epsilon": epsilon}
-    return Whitener.fit(x, axis, **settings, mask=mask, axis_name=axis_name).transform(x)
+    settings = {"method": method, "n_components": n_components, "epsilon": epsilon}
+    return fit_transform(Whitener, x, axis, mask, axis_name, **settings)
 
 
-def _mix(values: Array, matrix: Array, before: Shape, after: Shape) -> Array:
+def _sample_squares(summary: Covariances) -> Values:
+    # The factor is n / (n - 1). Weights may add up to less than 2, and there it falls to 1.
+    xp, spare = namespace(summary.unit), summary.count.rounded.max() - 1
+    return summary.squares.rounded * (
+        1 + xp.minimum(xp.maximum(spare, 0), 1) / xp.maximum(spare, 1)
+    )
+
+
+def _factors(
+    summary: Covariances, epsilon: Values, pca: Values, kept: int, dtype: np.dtype
+) -> tuple[Values, Values]:
+    """The whitening matrix and its inverse, for a state of `dtype`."""
+    xp = namespace(summary.unit)
+    own, damping = xp.maximum(summary.unit.ravel(), 0), root(epsilon.astype(summary.unit.dtype))
+    unit = nonzero(xp.maximum(own, power_of_two(damping)))
+    squares = _sample_squares(summary) * xp.outer(own / unit, own / unit)
+    squares += xp.diag((damping / unit) ** 2)
+    resolved = (_APPLIED_ROUNDINGS * float(np.finfo(dtype).eps)) ** 2
+    cutoff = xp.maximum(_NOISE_ROUNDINGS * summary.rounding, resolved)
+    if xp is np and dtype == np.float32:
+        # Where float64 has digits to spare, one decomposition of the covariance is enough.
+        values, vectors = np.linalg.eigh(squares * np.outer(unit, unit))
+        if values[0] > max(cutoff, 2**-27) * values[-1]:
+            roots, vectors = np.sqrt(values[::-1]), vectors[:, ::-1] * signs_of(vectors.T[::-1]).T
+            pair = (vectors / roots)[:, :kept], (vectors * roots)[:, :kept].T
+            return pair if pca else (pair[0] @ vectors.T, vectors @ pair[1])
+    # The correlations are whitened, so the features' units cost no accuracy. A rotation, which
+    # cannot spoil that, then turns the result into ZCA or PCA.
+    spread = root(xp.diag(squares))
+    correlation = squares / xp.outer(nonzero(spread), nonzero(spread))
+    colouring, whitening = square_roots(correlation, cutoff)
+    std = spread * unit
+    principal, nearest = rotations(colouring * (std / nonzero(stop_gradient(std.max(), xp))))
+    rotation = xp.where(pca, principal, nearest)[:, :kept]
+    matrix = matmul(whitening, rotation) * xp.where(std > 0, 1 / nonzero(std), 0)[:, None]
+    return matrix, matmul(rotation.T, colouring) * std
+
+
+def _mix(values: Values, matrix: Values, before: Shape, after: Shape) -> Values:
     """Multiplies the features by `matrix`. The shapes are those of statistics, before and after."""
+    if isinstance(values, np.ndarray):  # A block has its features flattened already.
+        return (values[:, 0] @ matrix)[:, None]
     old, new = feature_axes(before), feature_axes(after)
     last = jnp.moveaxis(whole_along(values, old), old, range(-len(old), 0))
     rows = last.shape[: -len(old)]
