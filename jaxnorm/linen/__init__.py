@@ -3,6 +3,7 @@
 from jaxnorm.linen._batch_norm import BatchNorm, BatchRenorm
 from jaxnorm.linen._models import begin_pooling, drift_report, end_pooling, recalibrate
 from jaxnorm.linen._sample_norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from jaxnorm.linen._scaler import Scaler
 
 __all__ = [
     "BatchNorm",
@@ -11,6 +12,7 @@ __all__ = [
     "InstanceNorm",
     "LayerNorm",
     "RMSNorm",
+    "Scaler",
     "begin_pooling",
     "drift_report",
     "end_pooling",

@@ -3,6 +3,7 @@
 from jaxnorm.nnx._batch_norm import BatchNorm, BatchRenorm
 from jaxnorm.nnx._models import convert, drift_report, freeze, pooling, recalibrate
 from jaxnorm.nnx._sample_norms import GroupNorm, InstanceNorm, LayerNorm, RMSNorm
+from jaxnorm.nnx._scaler import Scaler, ScalerState
 
 __all__ = [
     "BatchNorm",
@@ -11,6 +12,8 @@ __all__ = [
     "InstanceNorm",
     "LayerNorm",
     "RMSNorm",
+    "Scaler",
+    "ScalerState",
     "convert",
     "drift_report",
     "freeze",
