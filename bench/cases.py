@@ -19,7 +19,7 @@ NORMS = {
     "group": "GroupNorm",
     "instance": "InstanceNorm",
 }
-SCALERS = ("StandardScaler", "MinMaxScaler", "RobustScaler", "Whitener")
+SCALERS = ("StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler", "Whitener")
 MOMENTUM = 0.9
 # Large inputs repeat this many random numbers. It is prime, so that no two channels are alike.
 _DRAWS = 1_000_003

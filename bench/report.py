@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench import machine, summary
+from bench.cases import SCALERS
 from bench.race import Result
 from bench.suites import SUITES
 
@@ -97,10 +98,11 @@ def _table(result: Result) -> str:
         lines[0] += f" (DISTURBED: other programs used {result.other_load:.1f} cores)"
     ratios = summary.ratios(result)
     for name, timing in result.timings.items():
-        compiling = "" if timing.compile_s is None else f"compile {timing.compile_s:5.2f} s"
+        first = "1st call" if result.case.subject in SCALERS else "compile"
+        compiling = "" if timing.compile_s is None else f"{first} {timing.compile_s:5.2f} s"
         peak = "" if timing.peak_bytes is None else f"peak {timing.peak_bytes / 2**20:7.2f} MiB"
         gains = ", ".join(_ratio(*item) for item in ratios.get(name, {}).items())
-        line = f"  {name:18} {timing.ms:10.4f} ms ±{timing.spread / 2:<4.0%} {compiling:15}"
+        line = f"  {name:18} {timing.ms:10.4f} ms ±{timing.spread / 2:<4.0%} {compiling:16}"
         lines.append(f"{line}  {peak:16}  {gains}".rstrip())
     lines += [f"  {name:18} inexact: {errors}" for name, errors in result.inexact.items()]
     lines += [f"  {name:18} FAILED: {reason}" for name, reason in result.failures.items()]

@@ -1,10 +1,12 @@
 """Times the scalers' `fit` and `transform` beside scikit-learn's, as users call them."""
 
 import functools
+import itertools
+import multiprocessing
 import time
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 
-import jax
 import numpy as np
 
 import jaxnorm
@@ -14,39 +16,61 @@ from bench.method import Method
 from bench.race import SKLEARN, Result
 from bench.timing import Runner, take_turns
 
+# The lengths lie this share to either side of the case's, and repeat only when all have been used.
+_LENGTH_SPREAD = 0.1
+_MOST_EXTRA_ROWS = 1000
+
 
 def race(case: Case) -> Result:
-    """Both get the same NumPy table. Python is included, and the first call counts as compiling."""
-    from sklearn import decomposition, preprocessing  # late, because it is slow to import
+    """Both get the same NumPy tables, of another length in every call. Python is included."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        first_call = fresh.submit(_first_call, case).result()
+    x, lengths = _table(case)
+    calls = {SKLEARN: _theirs(case), "jaxnorm": _ours(case)}
+    failures = _mismatch(calls["jaxnorm"](x), calls[SKLEARN](x), case)
 
-    x = np.random.default_rng(0).standard_normal(case.shape, np.dtype(case.dtype))
+    def runner(name: str) -> Runner:
+        results = (calls[name](x[:length]) for length in itertools.cycle(lengths))
+        run, first = results.__next__, first_call if name == "jaxnorm" else None
+        return Runner(run, run, compile_s=first, peak_bytes=machine.peak_growth(run))
+
+    timings, load = take_turns({name: runner(name) for name in calls if name not in failures})
+    return Result(case, Method(1, 0, x.nbytes > machine.cache_bytes()), timings, failures, load)
+
+
+def _table(case: Case) -> tuple[np.ndarray, list[int]]:
+    """A table, and the lengths to cut it to."""
+    rng, rows = np.random.default_rng(0), case.shape[0]
+    extra = min(int(rows * _LENGTH_SPREAD), _MOST_EXTRA_ROWS)
+    x = rng.standard_normal((rows + extra, case.channels), np.dtype(case.dtype))
     x *= np.linspace(1, 3, case.channels)
     x += 5
-    if case.subject == "Whitener":  # scikit-learn has no ZCA, which costs the same
-        theirs: Any = functools.partial(decomposition.PCA, whiten=True)
-        fit = functools.partial(jaxnorm.Whitener.fit, method="pca")
-    else:
-        theirs, fit = getattr(preprocessing, case.subject), getattr(jaxnorm, case.subject).fit
-    calls = {
-        SKLEARN: lambda: {"y": theirs().fit_transform(x)},
-        "jaxnorm": lambda: {"y": fit(x).transform(x).block_until_ready()},
-    }
-    jax.clear_caches()
-    start = time.perf_counter()
-    got = calls["jaxnorm"]()
-    first_call = time.perf_counter() - start
-    failures = _mismatch(got, calls[SKLEARN](), case)
-    del got
+    # scikit-learn's PCA turns to a slower solver below ten rows for each feature.
+    least = max(rows - extra, min(rows, 10 * case.channels))
+    return x, rng.permutation(range(least, rows + extra + 1)).tolist()
 
-    runners = {
-        name: Runner(call, call, peak_bytes=machine.peak_growth(call))
-        for name, call in calls.items()
-        if name not in failures
-    }
-    if not failures:
-        runners["jaxnorm"] = runners["jaxnorm"]._replace(compile_s=first_call)
-    timings, load = take_turns(runners)
-    return Result(case, Method(1, 0, x.nbytes > machine.cache_bytes()), timings, failures, load)
+
+def _ours(case: Case) -> Callable[[np.ndarray], Arrays]:
+    # scikit-learn has no ZCA, which costs the same as PCA.
+    settings = {"method": "pca"} if case.subject == "Whitener" else {}
+    fit = functools.partial(getattr(jaxnorm, case.subject).fit, **settings)
+    return lambda x: {"y": fit(x).transform(x).block_until_ready()}
+
+
+def _theirs(case: Case) -> Callable[[np.ndarray], Arrays]:
+    from sklearn import decomposition, preprocessing  # late, because it is slow to import
+
+    if case.subject == "Whitener":
+        return lambda x: {"y": decomposition.PCA(whiten=True).fit_transform(x)}
+    return lambda x: {"y": getattr(preprocessing, case.subject)().fit_transform(x)}
+
+
+def _first_call(case: Case) -> float:
+    """The seconds that the first call of a process takes, with the start of JAX's backend."""
+    x, call = _table(case)[0][: case.shape[0]], _ours(case)
+    start = time.perf_counter()
+    call(x)
+    return time.perf_counter() - start
 
 
 def _mismatch(got: Arrays, want: Arrays, case: Case) -> dict[str, str]:
