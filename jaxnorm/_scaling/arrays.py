@@ -98,6 +98,10 @@ def root(values: Values) -> Values:
     return xp.where(values <= 0, 0, xp.sqrt(xp.where(values <= 0, 1, values)))
 
 
+def is_huge(size: Values) -> Values:
+    return size > np.finfo(size.dtype).max / 2**24
+
+
 def headroom(size: Values) -> Values:
     """A factor for values of this size, after which differences and reciprocals stay in range."""
-    return 1 - (size > np.finfo(size.dtype).max / 2**24) * size.dtype.type(15 / 16)
+    return 1 - is_huge(size) * size.dtype.type(15 / 16)

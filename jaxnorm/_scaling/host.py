@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from types import EllipsisType
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from jaxnorm._scaling.words import FLOAT64, Words
 from jaxnorm_kernels import Axes
 
 Item = TypeVar("Item")
-Index = tuple[int | slice, ...]
+Index = tuple[int | slice | EllipsisType, ...]
 Partial = Sequence[np.ndarray]
 
 # With smaller blocks, threads spend their time waiting for the interpreter lock.
@@ -66,7 +67,7 @@ class Blocks:
         self.by_feature = bool(rows) and self.features > 1 and abs(strides[rows[-1]]) == x.itemsize
         wanted = min(-(-_LINE_VALUES // self.features), 4 * math.isqrt(step) // 3)
         self.fold = 1 << (wanted - 1).bit_length() if fold and not self.by_feature else 1
-        self.indices: list[Index] = [()]
+        self.indices: list[Index] = [(...,)]
         if x.size > _FEWEST_CUT_VALUES and sizes:
             axis = next(a for a in range(len(sizes)) if math.prod(sizes[a + 1 :]) <= step)
             step, size = step // math.prod(sizes[axis + 1 :]), sizes[axis]
@@ -108,7 +109,10 @@ def map_rows(
     *,
     product: bool = False,
 ) -> None:
-    """Fills `result`, whose sample axes come first, with `function(block, *vectors)`."""
+    """Fills `result`, whose sample axes come first, with `function(block, out, *vectors)`.
+
+    Where `out` is not None, the function can save a copy by working in it and returning it.
+    """
     if x.size == 0:
         return
     fold = bool(vectors) and not product and x.size > _FEWEST_CUT_VALUES
@@ -116,9 +120,12 @@ def map_rows(
     lines = blocks.lines(vectors)
 
     def fill(index: Index) -> None:
-        block = blocks.read(x, index)
-        values = function(block, *[line[: block.shape[1]] for line in lines])
-        result[index] = values.reshape(result[index].shape)
+        block, target = blocks.read(x, index), result[index]
+        alike = target.dtype == x.dtype and not (product or blocks.by_feature)
+        out = target.reshape(block.shape) if alike and target.flags.c_contiguous else None
+        values = function(block, out, *[line[: block.shape[1]] for line in lines])
+        if values is not out:
+            target[...] = values.reshape(target.shape)
 
     map_reduce(fill, blocks.indices, lambda *_: None, blocks.threads)
 

@@ -174,7 +174,7 @@ def _run(function: _UnitNorm | _Map, table: Table, axes: Axes) -> Array:
 
     rows, result = tuple(a for a in range(x.ndim) if a not in axes), host.empty(x.shape, dtype)
 
-    def of_block(block: np.ndarray) -> Values:
+    def of_block(block: np.ndarray, out: object) -> Values:
         return function(words.split(block, working)[0], (-1,))
 
     with np.errstate(all="ignore"):

@@ -21,6 +21,7 @@ from jaxnorm._scaling.arrays import (
     are_known,
     barrier,
     headroom,
+    is_huge,
     jit,
     may_hold,
     namespace,
@@ -47,13 +48,13 @@ class Line(NamedTuple):
     ) -> "Line":
         """The width is `upper - lower`, or 1 if that is not positive."""
         xp, shrink = namespace(centre[0]), None
-        factor = headroom(xp.maximum(abs(centre[0]), abs(upper[0])))
-        if may_hold(factor != 1):
-            shrink = factor
+        size = xp.maximum(abs(centre[0]), abs(upper[0]))
+        if may_hold(is_huge(size)):
+            shrink = factor = headroom(size)
             centre, upper, lower = ([w * factor for w in n] for n in (centre, upper, lower))
         width = words.difference(upper, lower) if lower else upper[0]
         if may_hold(width <= 0):
-            width = xp.where(width <= 0, factor, width)
+            width = xp.where(width <= 0, 1 if shrink is None else shrink, width)
         # Without the barrier, XLA would work all this out again for every row.
         return barrier(cls(shrink, width, [centre[0], *filter(may_hold, centre[1:])]), xp)
 
@@ -95,12 +96,14 @@ class Scaler(State):
         """The results that depend on a missing value."""
         return missing
 
-    def _map(self, x: Sequence[Values], line: Line, inverse: bool) -> Values:
+    def _map(
+        self, x: Sequence[Values], line: Line, inverse: bool, out: np.ndarray | None = None
+    ) -> Values:
         if inverse:
             y = functools.reduce(operator.iadd, line.centre[::-1], self._unscaled(x[0], line.width))
             return y if line.shrink is None else y / line.shrink
         x = x if line.shrink is None else [word * line.shrink for word in x]
-        return self._scaled(words.difference(x, line.centre), line.width)
+        return self._scaled(words.difference(x, line.centre, out), line.width)
 
     def _apply(self, table: Table, asked: DTypeLike | None, *, inverse: bool) -> Array:
         name, (before, after) = "y" if inverse else "x", self._shapes(inverse)
@@ -130,9 +133,13 @@ class Scaler(State):
 
             shrunk = [] if line.shrink is None else [line.shrink]
 
-            def of_block(block: np.ndarray, width: Values, *rest: Values) -> Values:
+            def of_block(
+                block: np.ndarray, out: np.ndarray | None, width: Values, *rest: Values
+            ) -> Values:
                 tiled = Line(rest[0] if shrunk else None, width, rest[len(shrunk) :])
-                return scaler._map(words.split(block, working), tiled, inverse)
+                return scaler._map(
+                    words.split(block, working), tiled, inverse, out if dtype == working else None
+                )
 
             result = host.empty(inputs.result_shape(x.shape, before, after), dtype)
             order = host.rows_first(result.ndim, inputs.row_axes(result.shape, after))

@@ -111,6 +111,8 @@ class Extremes(NamedTuple):
     def unpacked(self) -> tuple[Self, Values]:
         xp = namespace(self.seen)
         below = xp.maximum(words.difference(self.least.bare, self.greatest), 0)
+        if not may_hold(below):
+            return self, below
         floor = power_of_two(below)
         return self._with_range(below > 0, stop_gradient(below - floor, xp)), floor
 

@@ -171,7 +171,8 @@ class Whitener(HasMoments, Scaler, _Fields):  # type: ignore[misc]
         return Line(None, high, [high, *filter(may_hold, rest)])
 
     def _scaled(self, d: Values, width: Values) -> Values:
-        return _mix(d, self.matrix, *self._shapes(False))
+        # After centring, the state's own precision is enough, and faster.
+        return _mix(d.astype(self.matrix.dtype, copy=False), self.matrix, *self._shapes(False))
 
     def _unscaled(self, y: Values, width: Values) -> Values:
         return _mix(y, self.inverse_matrix, *self._shapes(True))

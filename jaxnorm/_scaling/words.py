@@ -61,9 +61,11 @@ def add(words: Words, *steps: Values) -> Words:
     return Words(high, middle, low)
 
 
-def difference(left: Sequence[Values], right: Sequence[Values]) -> Values:
+def difference(
+    left: Sequence[Values], right: Sequence[Values], out: np.ndarray | None = None
+) -> Values:
     """It is accurate to its last bits, as each partial result is exact when the two are close."""
-    result = left[0] - right[0]
+    result = left[0] - right[0] if out is None else np.subtract(left[0], right[0], out=out)
     for index in (1, 2):
         if index < len(left):
             result += left[index]
