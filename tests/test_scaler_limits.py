@@ -90,6 +90,7 @@ def test_any_layout_in_any_blocks(kind, data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(host, "_BLOCK_VALUES", data.draw(st.sampled_from([32, 200, 1000])))
         patch.setattr(host, "_PRODUCT_ROWS", 16)
+        patch.setattr(host, "_MOST_NARROW_FEATURES", data.draw(st.sampled_from([2, 64])))
         patch.setattr(host, "_FEWEST_CUT_VALUES", 0)
         y = kind.fit(x, tuple(np.delete(range(len(shape)), feature))).transform(x)
     assert_scaled(y, arranged(exact(kind, rows)))

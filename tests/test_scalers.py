@@ -194,7 +194,7 @@ def test_large_input_goes_in_pieces(kind, monkeypatch):
     monkeypatch.setattr(host, "_FEWEST_CUT_VALUES", 0)
     x = with_gaps(table(5000))
     mask = np.arange(5000)[:, None] % 5 > 0
-    assert len(host.Blocks(x, (0,), fold=False, product=True).indices) > 1
+    assert len(host.Blocks(x, (0,), fold=True).indices) > 1
     scaler = kind.fit(np.where(mask, x, np.inf), mask=mask)
     y = scaler.transform(jnp.asarray(x))
     assert isinstance(y, jax.Array)

@@ -28,6 +28,7 @@ _FEWEST_ROWS = 16
 _FEWEST_CUT_VALUES = 2**15
 # A product of matrices needs this many rows to be limited by arithmetic and not by memory.
 _PRODUCT_ROWS = 2048
+_MOST_NARROW_FEATURES = 64
 # NumPy copies shorter rows to a buffer of this size, so they are laid side by side in lines.
 _LINE_VALUES = 8192
 # More threads than this would only wait for memory.
@@ -58,9 +59,11 @@ class Blocks:
     def __init__(self, x: Values, rows: Axes, *, fold: bool, product: bool = False) -> None:
         self.order, sizes = rows_first(x.ndim, rows), [x.shape[axis] for axis in rows]
         self.features, self.feature_rank = x.size // math.prod(sizes), x.ndim - len(rows)
+        # A wide product is left to the threads of BLAS, which would only slow a narrow one down.
+        product = product and self.features > _MOST_NARROW_FEATURES
+        fold = fold and not product
         step = max(_BLOCK_VALUES // self.features, _PRODUCT_ROWS if product else _FEWEST_ROWS)
         step = min(step, math.prod(sizes))
-        # A product has the threads of BLAS.
         self.threads = 1 if product else x.size // (8 * _BLOCK_VALUES)
         # In frames and in channels-first images, the values of one feature are adjacent.
         strides = np.asarray(x).strides
@@ -115,7 +118,7 @@ def map_rows(
     """
     if x.size == 0:
         return
-    fold = bool(vectors) and not product and x.size > _FEWEST_CUT_VALUES
+    fold = bool(vectors) and x.size > _FEWEST_CUT_VALUES
     blocks = Blocks(x, rows, fold=fold, product=product)
     lines = blocks.lines(vectors)
 
@@ -166,7 +169,7 @@ class HostSamples(NamedTuple):
         return self._words(ends[0]), self._words(ends[1]), count.reshape(self.shape)
 
     def sums(self, pivot: Words, unit: Values | None, outer: bool) -> Sequence[Values]:
-        blocks = Blocks(self.batch.x, self.rows, fold=not outer, product=outer)
+        blocks = Blocks(self.batch.x, self.rows, fold=True, product=outer)
         pivot = pivot if unit is None else words.times(pivot, 1 / unit)
         centre = blocks.lines([pivot.high, *filter(may_hold, pivot[1:])])
 
@@ -179,13 +182,13 @@ class HostSamples(NamedTuple):
             count, total = np.full(blocks.features, x.size / blocks.features), _over_rows(np.add, d)
             if self._has_gaps(total):
                 weight = self._counted(blocks, index, x)
-                d = weighted = np.where(weight, d, 0)
+                np.copyto(d, 0, where=~weight)
                 if self.batch.weight is not None:
                     weight = weight * self._broadcast(blocks, self.batch.weight, index)
                     weighted = d * weight
                 count, total = 1.0 * _over_rows(np.add, weight), _over_rows(np.add, weighted)
             if outer:
-                return count, total, weighted[:, 0].T @ d[:, 0]
+                return count, total, _over_lines(np.add, as_matrices(weighted).mT @ as_matrices(d))
             return count, total, np.einsum("lrf,lrf->rf", weighted, d).sum(0)
 
         count, total, squares = map_reduce(
@@ -220,6 +223,14 @@ def limits(dtype: np.dtype) -> np.ndarray:
     return np.array([0 if dtype.kind == "b" else -np.inf, np.inf], dtype)
 
 
+def as_matrices(block: np.ndarray) -> np.ndarray:
+    """Views a block as a stack of matrices that have as many rows as they can, for a product."""
+    return block if block.shape[1] >= block.shape[0] else block.swapaxes(0, 1)
+
+
+def _over_lines(function: np.ufunc, block: np.ndarray) -> np.ndarray:
+    return block[0] if len(block) == 1 else function.reduce(block)
+
+
 def _over_rows(function: np.ufunc, block: np.ndarray) -> np.ndarray:
-    lines = function.reduce(block)
-    return lines[0] if len(lines) == 1 else function.reduce(lines)
+    return _over_lines(function, function.reduce(block))

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,7 @@ from jaxnorm._scaling.state import State, check, dtype_of
 from jaxnorm._scaling.streaming import AxisName, Streaming, update_on_device
 from jaxnorm._scaling.tables import Table
 from jaxnorm._scaling.words import FLOAT32, FLOAT64
+from jaxnorm_kernels import Axes
 
 
 class Line(NamedTuple):
@@ -106,46 +107,47 @@ class Scaler(State):
         return self._scaled(words.difference(x, line.centre, out), line.width)
 
     def _apply(self, table: Table, asked: DTypeLike | None, *, inverse: bool) -> Array:
-        name, (before, after) = "y" if inverse else "x", self._shapes(inverse)
+        # Whitened columns are mixtures, which have no names.
         named = table.labels is not None and not (inverse and self._MIXES)
         if named and (names := self.columns):
-            table = inputs.in_order(table, names, name)
-        x, state = table.values, dtype_of(self)
-        rows, known = inputs.row_axes(x.shape, before), are_known((self, x))
+            table = inputs.in_order(table, names, "y" if inverse else "x")
+        x = table.values
+        rows, known = inputs.row_axes(x.shape, self._shapes(inverse)[0]), are_known((self, x))
         dtype = inputs.result_dtype(table) if asked is None else jnp.dtype(asked)
         if dtype not in (FLOAT32, FLOAT64, jnp.float16, jnp.bfloat16):
             raise TypeError(f"dtype must be a float type, but got {dtype}.")
         beyond_jax = dtype == FLOAT64 and jax.dtypes.canonicalize_dtype(dtype) != dtype
         if beyond_jax and not known:
             raise ValueError("dtype=float64 inside a JAX transform needs jax_enable_x64.")
-        if not (known and (beyond_jax or isinstance(x, np.ndarray))):
-            job = Job.of(
-                x, rows, np.promote_types(state, FLOAT64 if dtype == FLOAT64 else FLOAT32), known
-            )
-            return _apply_on_device(self, job.words(x), job, inverse, dtype)
+        working = FLOAT64 if dtype == FLOAT64 else dtype_of(self)
+        if known and (beyond_jax or isinstance(x, np.ndarray)):
+            result = on_host(self)._apply_on_host(x, rows, inverse, working, dtype)
+            return cast(Array, result) if beyond_jax else jax.device_put(result)
+        job = Job.of(x, rows, working, known)
+        return _apply_on_device(self, job.words(x), job, inverse, dtype)
 
-        scaler = on_host(self)
-        working = FLOAT64 if words.is_wide(x.dtype) or FLOAT64 in (dtype, state) else FLOAT32
+    @np.errstate(all="ignore")
+    def _apply_on_host(
+        self, x: Values, rows: Axes, inverse: bool, working: np.dtype, dtype: np.dtype
+    ) -> np.ndarray:
         if not inverse:
-            scaler._check_type(x)
-        with np.errstate(all="ignore"):
-            line = scaler._line(working)
+            self._check_type(x)
+        working = FLOAT64 if words.is_wide(x.dtype) else working
+        shrink, width, centre = self._line(working)
+        shrinks = [] if shrink is None else [shrink]
 
-            shrunk = [] if line.shrink is None else [line.shrink]
+        def of_block(block: np.ndarray, out: np.ndarray | None, *vectors: Values) -> Values:
+            line = Line(vectors[-1] if shrinks else None, vectors[0], vectors[1 : 1 + len(centre)])
+            out = out if dtype == working else None
+            return self._map(words.split(block, working), line, inverse, out)
 
-            def of_block(
-                block: np.ndarray, out: np.ndarray | None, width: Values, *rest: Values
-            ) -> Values:
-                tiled = Line(rest[0] if shrunk else None, width, rest[len(shrunk) :])
-                return scaler._map(
-                    words.split(block, working), tiled, inverse, out if dtype == working else None
-                )
-
-            result = host.empty(inputs.result_shape(x.shape, before, after), dtype)
-            order = host.rows_first(result.ndim, inputs.row_axes(result.shape, after))
-            vectors = [line.width, *shrunk, *line.centre]
-            host.map_rows(of_block, x, rows, vectors, result.transpose(order), product=self._MIXES)
-        return result if beyond_jax else jax.device_put(result)  # type: ignore[return-value]
+        before, after = self._shapes(inverse)
+        result = host.empty(inputs.result_shape(x.shape, before, after), dtype)
+        targets = result.transpose(
+            host.rows_first(result.ndim, inputs.row_axes(result.shape, after))
+        )
+        host.map_rows(of_block, x, rows, [width, *centre, *shrinks], targets, product=self._MIXES)
+        return result
 
 
 def check_scaler(scaler: T) -> T:
@@ -164,13 +166,9 @@ def clipped(y: Values, on: Values, bottom: Values | float, top: Values | float) 
 
 
 def fit_transform(
-    kind: Any,
-    x: object,
-    axis: Axis,
-    mask: object,
-    axis_name: AxisName,
-    **settings: object,
+    kind: Any, x: object, axis: Axis, mask: object, axis_name: AxisName, **settings: object
 ) -> Array:
+    """Fits a streaming scaler of the class `kind` to `x`, and transforms `x` with it."""
     table = tables.read(x)
     x, static = table.values, (axis, *settings.values())
     plain = mask is None and axis_name is None and all(isinstance(s, Hashable) for s in static)
@@ -191,9 +189,8 @@ def _fit_transform_on_device(
     table = tables.read(x)
     blank = kind._blank(table, axis, dict(settings))
     job = Job.of(x, inputs.row_axes(x.shape, blank.shape), dtype_of(blank), True)
-    scaler, flags = update_on_device(
-        blank, Batch((x,), None, None, table.epsilon), job, Pool(), True
-    )
+    batch = Batch((x,), None, None, table.epsilon)
+    scaler, flags = update_on_device(blank, batch, job, Pool(), True)
     return scaler.transform(x), flags
 
 

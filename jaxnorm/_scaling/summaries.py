@@ -220,8 +220,8 @@ class Variances(NamedTuple):
         factor = 1 / nonzero(unit)
         # This is `apart` in the unit, where it cannot overflow.
         far = abs(apart) == np.inf
-        scaled = words.difference(*(words.times(s.mean, factor * far) for s in (added, base)))
-        apart = xp.where(far, scaled, apart * factor)
+        end, start = (words.times(part.mean, factor * far) for part in (added, base))
+        apart = xp.where(far, words.difference(end, start), apart * factor)
         total = nonzero(base.count.high + added.count.high)
         total = xp.where(added.count.high < 0, np.nan, total)
         share, rest = added.count.high / total, base.count.high / total

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxnorm import _arguments
-from jaxnorm._scaling import inputs, words
+from jaxnorm._scaling import host, inputs, words
 from jaxnorm._scaling.arrays import (
     Shape,
     Values,
@@ -243,7 +243,9 @@ def _factors(
 def _mix(values: Values, matrix: Values, before: Shape, after: Shape) -> Values:
     """Multiplies the features by `matrix`. The shapes are those of statistics, before and after."""
     if isinstance(values, np.ndarray):  # A block has its features flattened already.
-        return (values[:, 0] @ matrix)[:, None]
+        block = np.empty((*values.shape[:2], matrix.shape[1]), np.result_type(values, matrix))
+        np.matmul(host.as_matrices(values), matrix, out=host.as_matrices(block))
+        return block
     old, new = feature_axes(before), feature_axes(after)
     last = jnp.moveaxis(whole_along(values, old), old, range(-len(old), 0))
     rows = last.shape[: -len(old)]
