@@ -137,6 +137,12 @@ def test_large_integers_beside_missing_values():
         np.testing.assert_array_equal(jaxnorm.min_max(x), [0, 0.25, 1, np.nan])
 
 
+def test_float64_extremes_land_exactly_on_the_ends():
+    x = np.random.default_rng(0).normal(size=(5, 200))
+    for y in (jaxnorm.min_max(x), MaxAbsScaler.fit(x).transform(x)):
+        np.testing.assert_array_equal(np.abs(y).max(0), 1)
+
+
 def test_max_abs_clips():
     scaler = MaxAbsScaler.fit(table(), clip=True)
     assert_scaled(scaler.transform(2 * table()), np.clip(2 * exact(MaxAbsScaler, table()), -1, 1))

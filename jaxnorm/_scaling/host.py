@@ -68,8 +68,11 @@ class Blocks:
         # In frames and in channels-first images, the values of one feature are adjacent.
         strides = np.asarray(x).strides
         self.by_feature = bool(rows) and self.features > 1 and abs(strides[rows[-1]]) == x.itemsize
+        # The rows in a line are reduced last and slowly, so a small block gets short lines.
         wanted = min(-(-_LINE_VALUES // self.features), 4 * math.isqrt(step) // 3)
         self.fold = 1 << (wanted - 1).bit_length() if fold and not self.by_feature else 1
+        # A block is a slice of the first sample axis whose later ones fit in it whole. A last,
+        # short block takes the rows that do not fill a line.
         self.indices: list[Index] = [(...,)]
         if x.size > _FEWEST_CUT_VALUES and sizes:
             axis = next(a for a in range(len(sizes)) if math.prod(sizes[a + 1 :]) <= step)
@@ -83,9 +86,8 @@ class Blocks:
         block = np.asarray(array).transpose(self.order)[index]
         if self.by_feature:
             first = tuple(range(block.ndim - self.feature_rank, block.ndim))
-            return (
-                block.transpose(rows_first(block.ndim, first)).reshape(self.features, -1).T[:, None]
-            )
+            by_feature = block.transpose(rows_first(block.ndim, first)).reshape(self.features, -1)
+            return by_feature.T[:, None]
         return block.reshape(-1, math.gcd(block.size // self.features, self.fold), self.features)
 
     def lines(self, vectors: Sequence[Values]) -> list[np.ndarray]:

@@ -194,7 +194,7 @@ class MaxAbsScaler(_HasExtremes, _MaxAbsFields):  # type: ignore[misc]
         return least * 0, least * 0, namespace(least).maximum(-least, greatest)
 
     def _line(self, dtype: np.dtype) -> Line:
-        size = _max_abs(self.summary).astype(dtype, copy=False)
+        size = _max_abs(words.loaded(self.summary, dtype))
         return Line.of([size * 0], [size])
 
     def _scaled(self, d: Values, width: Values) -> Values:

@@ -30,9 +30,8 @@ class Scaler(nn.Module, Generic[S]):
     initial: S | Callable[[], S]
 
     def setup(self) -> None:
-        self.template = scaling.check_scaler(
-            self.initial() if callable(self.initial) else self.initial
-        )
+        given = self.initial() if callable(self.initial) else self.initial
+        self.template = scaling.check_scaler(given)
         self.state = self.variable("scalers", "state", serialization.to_state_dict, self.template)
 
     def __call__(self, x: object, *, dtype: DTypeLike | None = None) -> Array:
@@ -46,7 +45,8 @@ class Scaler(nn.Module, Generic[S]):
     def update(self, x: object, **options: object) -> None:
         """Stores the result of the scaler's `update`, except in `init`. It needs `mutable`."""
         if not self.is_initializing():
-            self.state.value = serialization.to_state_dict(self.get_scaler().update(x, **options))  # type: ignore[attr-defined]
+            updated = self.get_scaler().update(x, **options)  # type: ignore[attr-defined]
+            self.state.value = serialization.to_state_dict(updated)
 
     def get_scaler(self) -> S:
         """The scaler that the variables hold."""

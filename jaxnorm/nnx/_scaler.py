@@ -42,8 +42,9 @@ class Scaler(nnx.Module, Generic[S]):
 
     def update(self, x: object, **options: object) -> None:
         """Stores the result of the scaler's `update`."""
-        updated = serialization.to_state_dict(self.get_scaler().update(x, **options))  # type: ignore[attr-defined]
-        jax.tree.map(ScalerState.set_value, self.state, updated, is_leaf=_is_variable)
+        updated = self.get_scaler().update(x, **options)  # type: ignore[attr-defined]
+        values = serialization.to_state_dict(updated)
+        jax.tree.map(ScalerState.set_value, self.state, values, is_leaf=_is_variable)
 
     def get_scaler(self) -> S:
         """The scaler that the variables hold."""
