@@ -165,7 +165,6 @@ def test_a_feature_that_creeps_out_of_the_noise_loses_nothing(kind, step):
         assert scaler.count == 60
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("kind", [*CENTRING, Whitener])
 @pytest.mark.parametrize(
     "x",
@@ -216,7 +215,6 @@ def test_weights_that_the_state_cannot_hold_are_refused(convert):
     assert_close(traced(np.float32([1e-37] * 3)), 103 / 3)
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("kind", ALL)
 def test_strict_promotion(kind):
     x, mask = with_gaps(table()[:8]), np.arange(8)[:, None] > 0
