@@ -51,7 +51,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # Flax is slow to import, and its NNX does not load on every JAX. Few programs need testing.
+    # Flax is slow to import, and few programs need `testing`.
     if name in ("linen", "nnx", "testing"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

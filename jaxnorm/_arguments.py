@@ -224,12 +224,12 @@ def make_operands(
         residual = sharded_like(as_floats(residual), x)
     if mask is not None:
         full_rank = broadcastable_mask(mask, x)
-        _check_unambiguous(mask.shape, x.shape, features)
+        check_unambiguous(mask.shape, x.shape, features)
         mask = sharded_like(full_rank, x)
     return Operands(x, scale, bias, epsilon, residual, mask)
 
 
-def _check_unambiguous(mask: tuple[int, ...], x: tuple[int, ...], features: Axes) -> None:
+def check_unambiguous(mask: tuple[int, ...], x: tuple[int, ...], features: Axes) -> None:
     """Refuses a mask that broadcasts onto the features, if it could be meant for the rows."""
     missing = len(x) - len(mask)
     on_features = any(size != 1 and axis + missing in features for axis, size in enumerate(mask))

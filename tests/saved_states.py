@@ -14,6 +14,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import pandas
 from flax import nnx, serialization
 
 import jaxnorm
@@ -105,6 +106,17 @@ def _scaler(name, layout=None, offset=1e9, **settings):
     return Kind(blank, partial(kind.fit, table, **layout, **settings), use)
 
 
+def _named_scaler(name, **settings):
+    kind, frame = getattr(jaxnorm, name), pandas.DataFrame(TABLE, columns=["c", "å", "b"])
+    frame["b"] = [0.3, 0.1 + 0.2] * 30  # This is a constant, but for rounding.
+
+    def use(scaler):
+        other = frame[["b", "c", "å"]] * 3
+        return [scaler.count, scaler.transform(other), scaler.update(other).transform(frame)]
+
+    return Kind(partial(kind.init, 3), partial(kind.fit, frame, **settings), use)
+
+
 def _use_moments(moments):
     return [moments.count, moments.mean, moments.var, moments.update(TABLE + 1e9 + 9).var]
 
@@ -131,6 +143,8 @@ KINDS = {
     "robust": _scaler("RobustScaler"),
     "zca": _scaler("Whitener"),
     "pca": _scaler("Whitener", {"method": "pca", "n_components": 2}, epsilon=0.5),
+    "named_standard": _named_scaler("StandardScaler", clip=2),
+    "named_min_max": _named_scaler("MinMaxScaler"),
 }
 
 

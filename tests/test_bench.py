@@ -82,7 +82,7 @@ def test_pytorch_does_the_same_work(case):
         Case((6, 4), mode="inference", subject="linen", eager=True),
         Case((6, 4), form="plain", subject="function", norm="rms"),
         Case((2, 5, 64), form="plain", subject="linen", norm="group"),
-        pytest.param(Case((6, 4), mode="forward", subject="nnx"), marks=pytest.mark.nnx),
+        Case((6, 4), mode="forward", subject="nnx"),
     ],
     ids=str,
 )
@@ -250,7 +250,6 @@ def test_scalers_race_scikit_learn(name):
     assert (list(result.timings), result.failures) == (["scikit-learn", "jaxnorm"], {})
 
 
-@pytest.mark.nnx
 def test_other_functions_are_timed_beside_plain_jnp(capsys, monkeypatch):
     monkeypatch.setattr(timing, "ROUNDS", 2)
     functions.main(["--rows", "12", "--features", "3", "--only", "_norm"])

@@ -15,11 +15,11 @@ from support import assert_close
 
 pytestmark = pytest.mark.core
 SAVED = Path(__file__).parent / "saved"
-RELEASES = ["0.3.0"]
-
-
-def blanks():
-    return {name: kind.blank() for name, kind in KINDS.items()}
+# For each release, what each of its states gave.
+RESULTS = {
+    release: serialization.msgpack_restore((SAVED / release / "results.msgpack").read_bytes())
+    for release in ("0.3.0", "0.5.0")
+}
 
 
 def by_pickle(folder):
@@ -28,17 +28,18 @@ def by_pickle(folder):
 
 def by_flax(folder):
     return into_blanks(
-        lambda target: serialization.from_bytes(target, (folder / "states.msgpack").read_bytes())
+        folder,
+        lambda target: serialization.from_bytes(target, (folder / "states.msgpack").read_bytes()),
     )
 
 
 def by_orbax(folder):
     with ocp.StandardCheckpointer() as checkpointer:
-        return into_blanks(functools.partial(checkpointer.restore, folder / "orbax"))
+        return into_blanks(folder, functools.partial(checkpointer.restore, folder / "orbax"))
 
 
-def into_blanks(restore):
-    states = blanks()
+def into_blanks(folder, restore):
+    states = {name: KINDS[name].blank() for name in RESULTS[folder.name]}
     trees = restore({name: as_tree(state) for name, state in states.items()})
     return {name: from_tree(state, trees[name]) for name, state in states.items()}
 
@@ -49,16 +50,14 @@ def loaded(release, load):
 
 
 @pytest.mark.parametrize("load", [by_pickle, by_flax, by_orbax])
-@pytest.mark.parametrize("name", KINDS)
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize(("release", "name"), [(r, name) for r in RESULTS for name in RESULTS[r]])
 def test_saved_state_gives_the_results_that_it_gave(release, name, load):
-    want = serialization.msgpack_restore((SAVED / release / "results.msgpack").read_bytes())[name]
     got = KINDS[name].use(loaded(release, load)[name])
-    for value, expected in zip(got, want, strict=True):
+    for value, expected in zip(got, RESULTS[release][name], strict=True):
         assert_close(np.float32(value), expected, size=np.abs(expected).max(initial=1))
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("release", RESULTS)
 def test_a_pickled_drift_report_loads(release):
     report, want = loaded(release, by_pickle)["report"], drift_report()
     assert str(report) == str(want)

@@ -67,7 +67,6 @@ def test_linen_updates_it_only_when_asked():
 
 
 @pytest.mark.core
-@pytest.mark.nnx
 def test_nnx_trains_around_it_and_restores_it(tmp_path):
     from flax import nnx
 

@@ -139,7 +139,7 @@ def _as_mask(mask: Table, table: Table, shape: Shape) -> Values:
     full_rank = _arguments.broadcastable_mask(values, table.values)
     if mask.labels is None:
         features = tuple(axis + full_rank.ndim for axis in feature_axes(shape))
-        _arguments._check_unambiguous(values.shape, table.values.shape, features)
+        _arguments.check_unambiguous(values.shape, table.values.shape, features)
     return full_rank
 
 
