@@ -25,7 +25,7 @@ _SANITIZER_OPTIONS = "--kernel-name kns=jaxnorm --report-api-errors no --error-e
 _PEERS = (*FLAX, "torch", "copy", "floor")
 _DEFAULT, _KERNELS = "jaxnorm", "jaxnorm:mosaic_gpu"
 # These are shares of the time. What the work leaves is for the imports and the plot.
-_SANITIZER_SHARE, _WORK_SHARE = 0.25, 0.95
+_KERNEL_CHECKS_SHARE, _WORK_SHARE = 0.3, 0.95
 # These are generous guesses at a worker's GPU memory: its CUDA contexts, its arrays as a multiple
 # of x, and a model's activations.
 _CONTEXT_BYTES, _ARRAYS_PER_CASE, _MODEL_BYTES = 3 * 2**29, 40, 2**34
@@ -38,7 +38,7 @@ class _Part(NamedTuple):
 
 
 def main(argv: list[str]) -> int:
-    """Returns 1 if a check failed, or if a rival failed or gave wrong values."""
+    """Returns 1 if a check did not pass, or if a rival failed or gave wrong values."""
     args = _parse(argv)
     deadline = Deadline(args.seconds).share(_WORK_SHARE)
     if jax.default_backend() != "gpu" and not args.rehearse:
@@ -65,7 +65,7 @@ def main(argv: list[str]) -> int:
         complete = False
     report.finish(complete=complete)
     failed = lost or any(result.failures for _, result in report.rows)
-    return int(bool(failed) or "failed" in checks.values() or not (kernels and report.rows))
+    return int(bool(failed) or set(checks.values()) != {"passed"} or not report.rows)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -89,13 +89,13 @@ def _run_checks(folder: Path, deadline: Deadline) -> dict[str, str]:
             commands[tool] = [sanitizer, *options, *PARITY, "mosaic_gpu"]
     else:
         print("compute-sanitizer is not on the PATH, so it sits out.")
-    processes, verdicts, soon = {}, {}, deadline.share(_SANITIZER_SHARE)
+    processes, verdicts, soon = {}, {}, deadline.share(_KERNEL_CHECKS_SHARE)
     for name, command in commands.items():
         with (folder / f"{name}.txt").open("w") as log:
             processes[name] = subprocess.Popen(command, stdout=log, stderr=log, process_group=0)
     for name, process in processes.items():
-        # Nothing is timed without parity, so only the sanitizer is cut short.
-        limit = deadline if name.startswith("parity") else soon
+        # Nothing is timed without the default's parity, but a kernel that hangs must leave time.
+        limit = deadline if name == "parity-xla" else soon
         try:
             verdicts[name] = "failed" if process.wait(limit.left()) else "passed"
         except subprocess.TimeoutExpired:

@@ -23,7 +23,7 @@ CASE = Case((4096, 64), "float32")
 
 
 def test_it_stops_without_a_gpu(tmp_path):
-    command = ["make", "gpu-check", f"PYTHON={sys.executable}", f"OUT={tmp_path / 'run'}"]
+    command = ["make", "gpu-check", f"PYTHON={sys.executable}", f"OUT={tmp_path / 'run'}", "ARGS="]
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": ""}
     root = Path(__file__).parent.parent
     done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
@@ -112,16 +112,16 @@ def test_what_fails_parity_is_not_timed(check, failing, timed):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize(
-    ("script", "verdict", "status"), [("exit 1", "failed", 1), ("sleep 600", "unfinished", 0)]
+    ("script", "verdict", "share"), [("exit 1", "failed", 0.5), ("sleep 600", "unfinished", 0)]
 )
-def test_the_sanitizers_verdict_is_kept(check, script, verdict, status, monkeypatch, tmp_path):
+def test_the_sanitizers_verdict_is_kept(check, script, verdict, share, monkeypatch, tmp_path):
     sanitizer = tmp_path / "compute-sanitizer"
     sanitizer.write_text(f"#!/bin/sh\n{script}\n")
     sanitizer.chmod(0o755)
     monkeypatch.setattr(gpu_check.shutil, "which", lambda _: str(sanitizer))
-    monkeypatch.setattr(gpu_check, "_SANITIZER_SHARE", 0.5 if status else 0)
-    got, results = check()
-    assert (got, results["checks"]["memcheck"], results["complete"]) == (status, verdict, True)
+    monkeypatch.setattr(gpu_check, "_KERNEL_CHECKS_SHARE", share)
+    status, results = check()
+    assert (status, results["checks"]["memcheck"], results["complete"]) == (1, verdict, True)
 
 
 @pytest.mark.kernel

@@ -244,3 +244,8 @@ def test_a_function_of_a_scaler_can_be_exported(kind):
     y, back = jax.export.deserialize(exported.serialize()).call(scaler, x)
     assert_scaled(y, exact(kind, x))
     assert type(back) is kind and back.columns == ("0", "1", "2")
+
+
+def test_a_traced_batch_may_widen_a_spread_that_float32_could_not_resolve():
+    scaler = StandardScaler.fit(1 + 1e-9 * np.arange(4.0)[:, None])
+    assert jax.jit(StandardScaler.update)(scaler, np.float32([[3], [7]])).count == 6

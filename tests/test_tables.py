@@ -233,3 +233,14 @@ def test_each_column_has_the_resolution_of_its_own_type():
     np.testing.assert_array_equal(
         jaxnorm.standardize([[2**52, 0.3], [2**52 + 2, 0.1 + 0.2]])[1].round(3), [1, 0]
     )
+
+
+def test_integer_labels_are_not_positions():
+    frame = pd.DataFrame({1: [10.0, 20], 2: [300.0, 500], "flag": [True, False]})
+    np.testing.assert_array_equal(StandardScaler.fit(frame).mean, [15, 400, 0.5])
+
+
+def test_a_record_batch_is_matched_by_name():
+    scaler = StandardScaler.fit(pd.DataFrame({"age": [20, 40], "income": [3e4, 9e4]}))
+    batch = pa.record_batch({"income": [9e4], "age": [20]})
+    np.testing.assert_array_equal(scaler.transform(batch), [[-1, 1]])

@@ -186,7 +186,9 @@ def update_on_device(
     summary = state._combined(added, added.noise_floor(batch.epsilon), fresh)
     dtype, refused = dtype_of(state), jnp.array(False)
     if not fresh and len(batch.x) == 1:
-        refused = jnp.any(state._too_narrow(batch.x[0]))
+        # A batch that widens the spread until its own type resolves it does no harm.
+        after = state._replace(summary=words.stored(summary, dtype))
+        refused = jnp.any(state._too_narrow(batch.x[0]) & after._too_narrow(batch.x[0]))
         summary = words.select(refused, words.loaded(state.summary, job.dtype), summary)
     flags = jnp.stack([summary.seen.any(), summary.fits(dtype), refused])
     return state._with_summary(summary, dtype), flags

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import importlib
 import numbers
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -46,6 +47,8 @@ def read(x: object, name: str = "x") -> Table:
         return _from_array(_arguments.as_numbers(name, x) if x is None else np.asarray(x), name)
     import narwhals.stable.v2 as nw  # This is late because most programs have no frames.
 
+    if type(x).__name__ == "RecordBatch":  # narwhals takes only Arrow's tables.
+        x = importlib.import_module("pyarrow").table(x)
     wrapped: object = nw.from_native(x, eager_only=True, allow_series=True, pass_through=True)
     if isinstance(wrapped, nw.DataFrame):
         return _from_frame(wrapped, name)
@@ -145,15 +148,21 @@ def _from_series(series: "nw.Series", name: str) -> Table:
     return _with_gaps(present, missing) if missing.any() else present
 
 
+def _is_plain(kind: "nw.dtypes.DType") -> bool:
+    return kind.is_integer() or kind.is_float()
+
+
 def _from_frame(frame: "nw.DataFrame", name: str) -> Table:
     import narwhals.stable.v2 as nw
 
     schema = frame.schema
-    plain = [label for label, kind in schema.items() if kind.is_integer() or kind.is_float()]
+    plain = [label for label, kind in schema.items() if _is_plain(kind)]
     integers = np.array([schema[label].is_integer() for label in plain], bool)
     epsilons = ~integers * [_EPS64 if schema[label] == nw.Float64 else _EPS32 for label in plain]
     # One conversion is much faster than one for each column, and often makes no copy.
-    numeric = frame if len(plain) == len(schema) else frame[:, plain]
+    # Indexing would take integer labels for positions.
+    places = [place for place, kind in enumerate(schema.values()) if _is_plain(kind)]
+    numeric = frame if len(plain) == len(schema) else frame[:, places]
     table = _from_array(numeric.to_numpy() if plain else np.empty((0, 0)), name)
     values = np.asarray(table.values)
     if values.dtype == FLOAT64 and (np.abs(values[:, integers]) >= 2**53).any():

@@ -29,7 +29,7 @@ class Memory:
             return _load(ref, layout)
         result = plgpu.ShapeDtypeStruct(ref.shape, ref.dtype, layout=layout)
 
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
+        @plgpu.inline_mgpu(arg_types=(_read_only(),), return_type=result)
         def load(_: Any, memref: Any) -> Any:
             return _for_each_vector(_load_invariant, memref, layout, ref.dtype)
 
@@ -38,7 +38,7 @@ class Memory:
     def prefetch(self, ref: Any, layout: Any) -> None:
         """Brings what `read` would load into the L2 cache, without waiting or using registers."""
 
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+        @plgpu.inline_mgpu(arg_types=(_read_only(),))
         def prefetch(_: Any, memref: Any) -> None:
             _for_each_vector(_prefetch_to_l2, memref, layout, ref.dtype)
 
@@ -64,6 +64,12 @@ def store(ref: Any, value: Array) -> None:
         plgpu.store(ref, value, optimized=False)
     else:
         ref[...] = value
+
+
+def _read_only() -> Any:
+    # JAX 0.12 takes inline code to write its arguments, unless it is told otherwise.
+    flags: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+    return plgpu.RefType(**flags)
 
 
 def _load(ref: Any, layout: Any) -> Array:
