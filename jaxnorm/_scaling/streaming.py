@@ -188,7 +188,9 @@ def update_on_device(
     if not fresh and len(batch.x) == 1:
         # A batch that widens the spread until its own type resolves it does no harm.
         after = state._replace(summary=words.stored(summary, dtype))
-        refused = jnp.any(state._too_narrow(batch.x[0]) & after._too_narrow(batch.x[0]))
+        _, spread, _ = after._extent()
+        still = after._too_narrow(batch.x[0]) | (spread == 0)
+        refused = jnp.any(state._too_narrow(batch.x[0]) & still)
         summary = words.select(refused, words.loaded(state.summary, job.dtype), summary)
     flags = jnp.stack([summary.seen.any(), summary.fits(dtype), refused])
     return state._with_summary(summary, dtype), flags
