@@ -49,7 +49,7 @@ class SharedJit:
 
     def _prepared(self, arguments: tuple[Any, ...]) -> tuple[Compiled, Any, Any]:
         leaves, tree = jax.tree.flatten(arguments)
-        places = (jax.config.jax_default_device, *(getattr(a, "sharding", None) for a in leaves))
+        places = (jax.default_device.value, *(getattr(a, "sharding", None) for a in leaves))
         signature = tree, places, tuple(map(jax.typeof, leaves))
         if signature in self._by_signature:
             return self._by_signature[signature]
