@@ -119,7 +119,7 @@ def shrink_for(pivot: Array) -> Scaling:
 
 
 def from_sums(
-    count: Array, pivot: Array, deviations: Array, squares: Array, grow: Array | float = 1.0
+    count: Array, pivot: Array, deviations: Array, squares: Array, grow: Array
 ) -> Moments:
     """The moments of values, from the sums of `d = (value - pivot) / grow` and of `d**2`."""
     offset, square = rounded_average(deviations, count), average(squares, count)

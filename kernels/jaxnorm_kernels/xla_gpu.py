@@ -35,7 +35,7 @@ class XlaGpu(WholeArray):
         terms = fn(tiles, vectors)
         shape = terms[0].shape
         if len(terms) == 1 or not row_axes or 0 in shape:
-            return super().sum_rows(fn, tiles, vectors, row_axes)
+            return tuple(term.sum(row_axes, keepdims=True) for term in terms)
         first, stop = row_axes[0], row_axes[-1] + 1
         samples, rows, channels = map(math.prod, (shape[:first], shape[first:stop], shape[stop:]))
         blocks = samples * -(-channels // _BLOCK_CHANNELS)
